@@ -29,7 +29,7 @@ include_directories("${PROJECT_SOURCE_DIR}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
 if(LF_STRICT)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
-                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-Werror>")
+                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-Werror;-Werror=all-warnings>")
 endif()
 
 # Compiles one back end into a namespace of its own. The row engine is the slowest to compile, so
@@ -58,8 +58,8 @@ function(add_cpu_levels list prefix)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND levels avx2 avx512)
   endif()
-  set(avx2_options -mfma -mavx2)
-  set(avx512_options -mfma -mavx512f -mavx512dq -mavx512vl -mavx512bw)
+  set(avx2_options -mfma -mf16c -mavx2)
+  set(avx512_options -mfma -mf16c -mavx512f -mavx512dq -mavx512vl -mavx512bw)
   add_library(${prefix}dispatch OBJECT ${cpu}/dispatch.cpp)
   list(APPEND ${list} ${prefix}dispatch)
   # GCC 12 can take a strided copy loop for a null dereference, and then drop calls to its function.

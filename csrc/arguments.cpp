@@ -4,6 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
+#include <cfloat>
 #include <cmath>
 
 namespace lf {
@@ -21,10 +22,11 @@ bool is_supported_float(at::ScalarType type) {
 
 Arguments::Arguments(const Call& call) : call(call), op(find_operator(call.op)) {
   const Signature& signature = op.signature;
-  const bool matches = call.settings.size() == signature.settings + 1 &&
-                       call.numbers.size() == signature.scalars.size() &&
-                       static_cast<uint64_t>(call.settings[0]) >> signature.scalars.size() == 0 &&
-                       call.inputs.size() == signature.inputs(call.settings[0]);
+  const bool matches =
+      call.settings.size() == signature.settings + 1 &&
+      call.numbers.size() == signature.scalars.size() &&
+      static_cast<uint64_t>(call.settings[0] & ~kAutocast) >> signature.scalars.size() == 0 &&
+      call.inputs.size() == signature.inputs(call.settings[0]);
   LF_REQUIRE(ValueError, *this, matches, call.inputs.size(), " inputs, numbers ", call.numbers,
              " and settings ", call.settings, " do not match its signature");
 
@@ -33,13 +35,13 @@ Arguments::Arguments(const Call& call) : call(call), op(find_operator(call.op)) 
     check_input(signature.tensors[k], tensor(k), false);
   }
   for (std::size_t k = 0; k < signature.scalars.size(); ++k) {
-    if (const at::Tensor* input = scalar_tensor(k)) {
-      check_input(signature.scalars[k], *input, true);
-    } else {
-      check_value(k, call.numbers[k]);
-    }
+    if (const at::Tensor* input = scalar_tensor(k)) check_input(signature.scalars[k], *input, true);
   }
   if (result_type == at::kDouble) compute_type = at::kDouble;
+  if ((call.settings[0] & kAutocast) != 0) result_type = compute_type;
+  for (std::size_t k = 0; k < signature.scalars.size(); ++k) {
+    if (!scalar_tensor(k)) check_value(k, call.numbers[k]);
+  }
 }
 
 void Arguments::check_input(const Parameter& parameter, const at::Tensor& input, bool is_scalar) {
@@ -89,6 +91,9 @@ void Arguments::check_value(std::size_t scalar, double value) const {
   const bool positive = role == Role::kPositive;
   LF_REQUIRE(ValueError, *this, std::isfinite(value) && (positive ? value > 0 : value >= 0), name,
              " must be ", positive ? "positive" : "non-negative", " and finite, got ", value);
+  LF_REQUIRE(ValueError, *this,
+             compute_type == at::kDouble || (value <= FLT_MAX && (!positive || value >= FLT_MIN)),
+             name, " is ", value, ", which is outside the range of float32");
 }
 
 at::Tensor Arguments::wide_scalar(std::size_t scalar) const {
@@ -140,26 +145,10 @@ NestedCall::NestedCall(std::string_view op, const Arguments& outer, Tensors tens
     if (const int input = scalar == kZero ? -1 : outer.scalar_input(scalar); input >= 0) {
       settings_[0] |= int64_t{1} << numbers_.size();
       inputs_.push_back(outer.tensor(input));
-      outer_inputs_.push_back(input);
     }
     numbers_.push_back(scalar == kZero ? 0 : outer.call.numbers[scalar]);
   }
   settings_.append(settings);
-}
-
-Tensors NestedCall::backward(const at::Tensor& upstream, int64_t wanted, int64_t outer_wanted,
-                             Tensors& outer_gradients) const {
-  const std::size_t tensors = inputs_.size() - outer_inputs_.size();
-  for (std::size_t k = 0; k < outer_inputs_.size(); ++k) {
-    wanted |= (outer_wanted >> outer_inputs_[k] & 1) << (tensors + k);
-  }
-  if (wanted == 0) return Tensors(tensors);
-  Tensors gradients = run_backward_kernel(call(), upstream, {}, wanted);
-  for (std::size_t k = 0; k < outer_inputs_.size(); ++k) {
-    if (gradients[tensors + k].defined())
-      accumulate(outer_gradients[outer_inputs_[k]], gradients[tensors + k]);
-  }
-  return gradients;
 }
 
 }  // namespace lf

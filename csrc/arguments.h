@@ -52,22 +52,12 @@ class NestedCall {
              std::initializer_list<std::size_t> scalars, std::initializer_list<int64_t> settings);
   Call call() const { return {op_, inputs_, numbers_, settings_}; }
 
-  // Returns the gradients of the tensors in the mask `wanted`. Those of the scalars in the mask
-  // `outer_wanted` are added to `outer_gradients`.
-  Tensors backward(const at::Tensor& upstream, int64_t wanted, int64_t outer_wanted,
-                   Tensors& outer_gradients) const;
-
  private:
   std::string_view op_;
   Tensors inputs_;
-  c10::SmallVector<int, 4> outer_inputs_;  // of the scalars that are tensors
+
   c10::SmallVector<double, 4> numbers_;
   c10::SmallVector<int64_t, 6> settings_{0};
 };
-
-// sum += term, where an undefined sum is 0.
-inline void accumulate(at::Tensor& sum, const at::Tensor& term) {
-  sum = sum.defined() ? sum.add(term) : term;
-}
 
 }  // namespace lf

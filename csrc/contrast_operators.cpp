@@ -63,7 +63,7 @@ class InfoNce final : public Operator {
         data[k] = taken[k].mutable_data_ptr<T>();
       }
       kernels.reduced_loss(
-          launch, problem, contrast<T>(launch, layout), reduction(arguments) == kMean, loss,
+          launch, problem, contrast<T>(launch, layout), {reduction(arguments) == kMean, loss},
           {arguments.setting(0) != 0, data[kOfX], data[kOfY], data[kOfCurv], data[kOfTemperature]});
       for (const int k : {kOfX, kOfY}) {
         if (data[k]) outputs[1 + k] = at::sum_to(taken[k], outputs[1 + k].sizes());
@@ -133,19 +133,17 @@ class InfoNce final : public Operator {
     int64_t wanted = 0;
     for (int k = 0; k < kContrastGradients; ++k)
       wanted |= int64_t{launch.wants(input_of(arguments, k))} << k;
-    // A graph traced without gradients has taken none.
-    Tensors again;
-    if ((wanted & ~arguments.setting(kTaken)) != 0) {
-      at::DimVector settings(arguments.call.settings);
-      settings.back() = wanted;
-      again =
-          run_kernel({arguments.call.op, arguments.call.inputs, arguments.call.numbers, settings});
-      saved = at::TensorList(again).slice(1);
-    }
-    for (int k = 0; k < kContrastGradients; ++k) {
-      if ((wanted >> k & 1) != 0)
-        gradients[input_of(arguments, k)] = launch.product(saved[k], upstream);
-    }
+    const Tensors taken = with_taken(arguments, saved, wanted);
+    launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
+      Blend<T> blend;
+      blend.factors[0].own = launch.contiguous<T>(upstream);
+      for (int k = 0; k < kContrastGradients; ++k) {
+        if (T* out = launch.gradient<T>(gradients, input_of(arguments, k), taken[k].sizes())) {
+          blend.parts[blend.count++] = {{launch.contiguous<T>(taken[k])}, out, taken[k].numel()};
+        }
+      }
+      kernels.blend(launch, blend);
+    });
   }
 
   void check_options(const Arguments& arguments, const c10::SymDimVector& rows) const {
@@ -184,20 +182,9 @@ class InfoNce final : public Operator {
     Contrast<T> out{nullptr, arguments.setting(kIgnoreIndex), launch.scalar<T>(kTemperature),
                     static_cast<T>(arguments.call.numbers[kSmoothing]),
                     arguments.setting(kSymmetric) != 0};
-    if (!labelled_) return out;
-    const Grid grid = layout.x_grid();
-    const at::Tensor& target = arguments.tensor(2);
-    out.target = launch.contiguous<int64_t>(
-        target.sizes() == grid.shape ? target : target.expand(grid.shape));
-    const int64_t classes = arguments.tensor(1).size(-2);
-    const int64_t readable = launch.backend.host_memory ? grid.outer() * grid.inner() : 0;
-    for (int64_t row = 0; row < readable; ++row) {
-      const int64_t label = out.target[row];
-      LF_REQUIRE(ValueError, arguments,
-                 label == out.ignore_index || (label >= 0 && label < classes),
-                 "target has the label ", label, " in row ", row, ", but y has ", classes,
-                 " rows and ignore_index is ", out.ignore_index);
-    }
+    if (labelled_)
+      out.target =
+          checked_labels(launch, arguments.tensor(2), layout.x_grid(), 1, out.ignore_index);
     return out;
   }
 
@@ -205,6 +192,32 @@ class InfoNce final : public Operator {
 };
 
 }  // namespace
+
+Tensors with_taken(const Arguments& arguments, at::TensorList saved, int64_t wanted) {
+  const Call& call = arguments.call;
+  if ((wanted & ~call.settings.back()) == 0) return saved.vec();
+  std::vector<int64_t> settings = call.settings.vec();
+  settings.back() = wanted;
+  const Tensors outputs = run_kernel({call.op, call.inputs, call.numbers, settings});
+  return {outputs.begin() + 1, outputs.end()};
+}
+
+const int64_t* checked_labels(Launch& launch, const at::Tensor& target, const Grid& grid,
+                              std::size_t classes, std::optional<int64_t> ignore_index) {
+  const Arguments& arguments = launch.arguments;
+  const int64_t* labels =
+      launch.contiguous<int64_t>(target.sizes() == grid.shape ? target : target.expand(grid.shape));
+  const int64_t count = arguments.tensor(classes).size(-2);
+  const int64_t readable = launch.backend.host_memory ? grid.outer() * grid.inner() : 0;
+  for (int64_t row = 0; row < readable; ++row) {
+    const int64_t label = labels[row];
+    LF_REQUIRE(ValueError, arguments, label == ignore_index || (label >= 0 && label < count),
+               "target has the label ", label, " in row ", row, ", but ", arguments.name(classes),
+               " has ", count, " rows",
+               ignore_index ? c10::str(" and ignore_index is ", *ignore_index) : "");
+  }
+  return labels;
+}
 
 void add_contrast_operators(Operators& operators) {
   operators.push_back(std::make_unique<InfoNce>(false));

@@ -1,50 +1,38 @@
-// The two losses of Hyperbolic Flow Matching. Each is a row term plus a contrastive term, run on
-// the engines within one op, and returns (total, first term, second term) as one tensor.
+// The two losses of Hyperbolic Flow Matching. Each is a row term and a contrastive term, run on the
+// engines within one op, and returns (total, first term, second term) as one tensor.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
-
+#include <ATen/ops/index_select.h>
 #include <ATen/ops/stack.h>
 
-#include "csrc/contrast_operators.h"
-#include "csrc/pair_arguments.h"
+#include "csrc/two_terms.h"
 
 namespace lf {
 namespace {
-
-using Runner = Tensors (*)(const Call&);
-
-// Both ops start with these scalars. Their one setting is the contrastive term's gradient mask.
-enum CommonScalar : std::size_t { kCurv, kTemperature, kWeight };
 
 class TwoTermLoss : public Operator {
  public:
   using Operator::Operator;
 
-  bool makes_outputs() const override { return true; }
-  void forward(Launch& launch, Tensors& outputs) const override {
-    outputs = evaluate(launch.arguments, launch.arguments.compute_type, run_kernel);
-  }
-  Tensors composite(const Arguments& arguments) const override {
-    return {evaluate(arguments, at::kDouble, run_composite)[0]};
-  }
-
  protected:
-  // Returns the losses, the contrastive term's gradients, then the points that the op made.
-  virtual Tensors evaluate(const Arguments& arguments, at::ScalarType dtype, Runner run) const = 0;
-
-  static const at::Tensor& target(const Arguments& arguments) {
-    return arguments.tensor(arguments.op.signature.tensors.size() - 1);
+  // The last two tensors.
+  static std::size_t prototypes(const Arguments& arguments) {
+    return arguments.op.signature.tensors.size() - 2;
   }
-  static double weight(const Arguments& arguments) { return arguments.call.numbers[kWeight]; }
+  static const at::Tensor& target(const Arguments& arguments) {
+    return arguments.tensor(prototypes(arguments) + 1);
+  }
 
-  // The outputs, for a contrastive term between points of these shapes.
+  // The outputs up to kSavedX, for a contrastive term between points of these shapes.
   static Outputs outputs_for(const Arguments& arguments, const c10::SymDimVector& x,
-                             const c10::SymDimVector& y, bool makes_y) {
+                             const c10::SymDimVector& y) {
     LF_REQUIRE(ValueError, arguments, !arguments.scalar_tensor(kWeight), "weight must be a float");
     LF_REQUIRE(ValueError, arguments,
                target(arguments).dim() == 1 && target(arguments).sym_size(0) == x[0],
                "target must have one label per row, shape [", x[0], "], got shape ",
                target(arguments).sym_sizes());
+    LF_REQUIRE(ValueError, arguments, y[0] > 0 || x[0] == 0,
+               "prototypes has no rows for target to index");
     const at::ScalarType dtype = arguments.compute_type;
     Outputs outputs{{{3}, dtype}};
     for (int k = 0; k < kContrastGradients; ++k) {
@@ -54,10 +42,9 @@ class TwoTermLoss : public Operator {
         if (k <= kOfY) sizes = k == kOfX ? x : y;
         if (scalar) sizes = c10::SymDimVector(scalar->sym_sizes());
       }
-      outputs.push_back({sizes, dtype});
+      outputs.push_back({std::move(sizes), dtype});
     }
     outputs.push_back({x, dtype});
-    if (makes_y) outputs.push_back({y, dtype});
     return outputs;
   }
 
@@ -70,55 +57,33 @@ class TwoTermLoss : public Operator {
     return {rows.sym_size(0), dim + 1};
   }
 
-  // Every label counts, so none can equal ignore_index.
-  static Tensors contrast(const Arguments& arguments, const at::Tensor& x, const at::Tensor& y,
-                          int64_t mask, Runner run) {
-    return run(NestedCall("info_nce with target", arguments, {x, y, target(arguments)},
-                          {kCurv, kTemperature, NestedCall::kZero}, {0, 0, kMean, INT64_MIN, mask})
-                   .call());
-  }
-
-  static Tensors gather(const Arguments& arguments, const at::Tensor& first,
-                        const at::Tensor& second, Tensors contrastive, at::TensorList points) {
-    contrastive[0] = at::stack({first.add(second, weight(arguments)), first, second});
-    contrastive.insert(contrastive.end(), points.begin(), points.end());
-    return contrastive;
-  }
-  static constexpr std::size_t kSavedX = kContrastGradients;
-  static constexpr std::size_t kSavedY = kSavedX + 1;
-
-  struct Upstream {
-    at::Tensor first;
-    at::Tensor second;
-
-    Upstream(const Arguments& arguments, const at::Tensor& of_losses)
-        : first(of_losses[1] + of_losses[0]),
-          second(of_losses[2].add(of_losses[0], weight(arguments))) {}
-  };
-  static at::Tensor spread_over_rows(const at::Tensor& of_mean, int64_t rows) {
-    return (of_mean / rows).expand(rows);
-  }
-
-  // The contrastive term's gradients of its two sides, before `upstream`. Adds those of its
-  // scalars.
-  static Tensors contrast_gradients(const Launch& launch, at::TensorList saved, const at::Tensor& y,
-                                    bool of_x, bool of_y, const at::Tensor& upstream,
-                                    Tensors& gradients) {
+  // Returns the labels; or null for a batch with no rows, whose outputs are then written.
+  static const int64_t* begin_forward(Launch& launch, Tensors& outputs) {
     const Arguments& arguments = launch.arguments;
-    int64_t wanted = int64_t{of_x} << kOfX | int64_t{of_y} << kOfY;
-    for (const int k : {kOfCurv, kOfTemperature})
-      wanted |= int64_t{launch.wants(arguments.scalar_input(k - kOfCurv))} << k;
-    Tensors taken = saved.vec();
-    // A graph traced without gradients has taken none.
-    if ((wanted & ~arguments.setting(0)) != 0) {
-      taken = contrast(arguments, saved[kSavedX], y, wanted, run_kernel);
-      taken.erase(taken.begin());
-    }
-    for (const int k : {kOfCurv, kOfTemperature}) {
-      if ((wanted >> k & 1) == 0) continue;
-      accumulate(gradients[arguments.scalar_input(k - kOfCurv)], taken[k] * upstream);
-    }
-    return taken;
+    const at::Tensor& labels = target(arguments);
+    launch.require_addressable(arguments.tensor(prototypes(arguments)).sizes());
+    if (labels.numel() > 0)
+      return checked_labels(launch, labels, {labels.sizes()}, prototypes(arguments), {});
+    for (at::Tensor& output : outputs) output.zero_();
+    outputs[0].fill_(NAN);
+    return nullptr;
+  }
+
+  static at::Tensor composite_of(const NestedCall& call) { return run_composite(call.call())[0]; }
+
+  // Every label counts, so none can equal ignore_index.
+  static at::Tensor composite_contrast(const Arguments& arguments, const at::Tensor& x,
+                                       const at::Tensor& y) {
+    return composite_of({"info_nce with target",
+                         arguments,
+                         {x, y, target(arguments)},
+                         {kCurv, kTemperature, NestedCall::kZero},
+                         {0, 0, kMean, INT64_MIN, 0}});
+  }
+
+  static Tensors composite_losses(const Arguments& arguments, const at::Tensor& first,
+                                  const at::Tensor& second) {
+    return {at::stack({first.add(second, arguments.call.numbers[kWeight]), first, second})};
   }
 };
 
@@ -147,55 +112,81 @@ class FlowLoss final : public TwoTermLoss {
     const at::Tensor* step = arguments.scalar_tensor(kStep);
     LF_REQUIRE(ValueError, arguments, !step || at::is_expandable_to(step->sym_sizes(), x),
                "step must be one value, or one per row of x, got shape ", step->sym_sizes());
-    return outputs_for(arguments, x, matrix_shape(arguments, kPrototypes, 1), false);
+    return outputs_for(arguments, x, matrix_shape(arguments, kPrototypes, 1));
   }
 
-  void backward(Launch& launch, const at::Tensor& of_losses, at::TensorList saved,
+  void forward(Launch& launch, Tensors& outputs) const override {
+    const int64_t* labels = begin_forward(launch, outputs);
+    if (!labels) return;
+    const at::Tensor& moved = outputs[1 + kSavedX];
+    const at::Tensor& classes = launch.arguments.tensor(kPrototypes);
+    launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
+      const TwoTerms<T> terms(launch, kernels, moved.size(1) - 1, 1);
+      kernels.rows(launch, move(launch, terms), destination(moved));
+      terms.finish(error(terms, moved), terms.points(moved), terms.points(classes), classes.size(0),
+                   labels, outputs);
+    });
+  }
+
+  void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
                 Tensors& gradients) const override {
     const Arguments& arguments = launch.arguments;
-    const Upstream upstream(arguments, of_losses);
-    const bool of_moved = launch.wants(kX) || launch.wants(kField) ||
-                          launch.wants(arguments.scalar_input(kCurv)) ||
-                          launch.wants(arguments.scalar_input(kStep));
-    const Tensors taken = contrast_gradients(launch, saved, arguments.tensor(kPrototypes), of_moved,
-                                             launch.wants(kPrototypes), upstream.second, gradients);
-    if (launch.wants(kPrototypes))
-      gradients[kPrototypes] = launch.product(taken[kOfY], upstream.second);
+    const at::Tensor& moved = saved[kSavedX];
+    const at::Tensor& classes = arguments.tensor(kPrototypes);
+    const Grid grid{moved.sizes().slice(0, 1)};
+    const bool moves = launch.wants(kX) || launch.wants(kField) ||
+                       launch.wants(arguments.scalar_input(kCurv)) ||
+                       launch.wants(arguments.scalar_input(kStep));
+    launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
+      TwoTerms<T> terms(launch, kernels, moved.size(1) - 1, 1);
+      T* const curv = terms.begin_backward(upstream, saved, moves, launch.wants(kPrototypes),
+                                           grid.inner(), gradients);
+      T* const of_moved = moves ? terms.scratch_points(grid.inner()) : nullptr;
+      T* const of_next = launch.gradient<T>(gradients, kNext, moved.sizes());
+      terms.row_term_backward(error(terms, moved), of_moved, of_next);
+      terms.add(of_moved, moved.numel(), true, kOfX);
+      terms.add(of_next, moved.numel(), true);
+      terms.add(launch.gradient<T>(gradients, kPrototypes, classes.sizes()), classes.numel(), false,
+                kOfY);
+      terms.blend();
+      if (!moves) return;
+      kernels.rows_backward(
+          launch, move(launch, terms),
+          {as_source(terms.points(of_moved)),
+           0,
+           {launch.row_gradient(gradients, kX, grid), launch.row_gradient(gradients, kField, grid)},
+           curv,
+           launch.gradient<T>(gradients, arguments.scalar_input(kStep), {grid.inner(), 1})});
+    });
+  }
 
-    const Tensors of_error = error(arguments, saved[kSavedX])
-                                 .backward(spread_over_rows(upstream.first, saved[kSavedX].size(0)),
-                                           int64_t{of_moved} | int64_t{launch.wants(kNext)} << 1,
-                                           launch.wanted, gradients);
-    gradients[kNext] = of_error[1];
-    if (!of_moved) return;
-    const Tensors of_move = move(arguments, arguments.compute_type)
-                                .backward(of_error[0].addcmul_(taken[kOfX], upstream.second),
-                                          launch.wanted & 3, launch.wanted, gradients);
-    gradients[kX] = of_move[0];
-    gradients[kField] = of_move[1];
+  Tensors composite(const Arguments& arguments) const override {
+    const at::Tensor moved =
+        composite_of({"euler_step",
+                      arguments,
+                      {arguments.tensor(kX).to(at::kDouble), arguments.tensor(kField)},
+                      {kCurv, kStep},
+                      {0}});
+    const at::Tensor errors =
+        composite_of({"sqdist", arguments, {moved, arguments.tensor(kNext)}, {kCurv}, {0}});
+    return composite_losses(arguments, errors.mean(),
+                            composite_contrast(arguments, moved, arguments.tensor(kPrototypes)));
   }
 
  private:
   enum Input : int { kX, kField, kNext, kPrototypes };
   static constexpr std::size_t kStep = kWeight + 1;
 
-  static NestedCall move(const Arguments& arguments, at::ScalarType dtype) {
-    return {"euler_step",
-            arguments,
-            {arguments.tensor(kX).to(dtype), arguments.tensor(kField)},
-            {kCurv, kStep},
-            {0}};
+  template <class T>
+  static RowProblem<T> move(Launch& launch, const TwoTerms<T>& terms) {
+    const Grid grid{target(launch.arguments).sizes()};
+    return terms.template problem<EulerStep>(grid.inner(), terms.input(kX), terms.input(kField),
+                                             launch.scalar<T>(kStep, grid));
   }
-  static NestedCall error(const Arguments& arguments, const at::Tensor& moved) {
-    return {"sqdist", arguments, {moved, arguments.tensor(kNext)}, {kCurv}, {0}};
-  }
-
-  Tensors evaluate(const Arguments& arguments, at::ScalarType dtype, Runner run) const override {
-    const at::Tensor moved = run(move(arguments, dtype).call())[0];
-    const Tensors decoupling =
-        contrast(arguments, moved, arguments.tensor(kPrototypes), arguments.setting(0), run);
-    return gather(arguments, run(error(arguments, moved).call())[0].mean(), decoupling[0],
-                  decoupling, moved);
+  template <class T>
+  static RowProblem<T> error(const TwoTerms<T>& terms, const at::Tensor& moved) {
+    return terms.template problem<SquaredDistance>(moved.size(0), as_source(terms.points(moved)),
+                                                   terms.input(kNext));
   }
 };
 
@@ -215,60 +206,101 @@ class AlignmentLoss final : public TwoTermLoss {
                      1}) {}
 
   Outputs describe(const Arguments& arguments) const override {
-    return outputs_for(arguments, matrix_shape(arguments, 0, 0), matrix_shape(arguments, 1, 0),
-                       true);
+    const c10::SymDimVector x = matrix_shape(arguments, 0, 0);
+    const c10::SymDimVector y = matrix_shape(arguments, 1, 0);
+    Outputs outputs = outputs_for(arguments, x, y);
+    outputs.push_back({y, arguments.compute_type});
+    outputs.push_back({x, arguments.compute_type});
+    return outputs;
   }
 
-  void backward(Launch& launch, const at::Tensor& of_losses, at::TensorList saved,
+  void forward(Launch& launch, Tensors& outputs) const override {
+    const int64_t* labels = begin_forward(launch, outputs);
+    if (!labels) return;
+    const at::TensorList saved = at::TensorList(outputs).slice(1);
+    const at::Tensor& y = saved[kSavedY];
+    launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
+      const TwoTerms<T> terms(launch, kernels, y.size(1) - 1, 2);
+      for (const int side : {0, 1})
+        kernels.rows(launch, lift(launch, terms, side), destination(saved[kSavedX + side]));
+      at::index_select_out(outputs[1 + kSavedParents], y, 0,
+                           target(launch.arguments).to(at::kLong));
+      terms.finish(cones(launch, terms, saved), terms.points(saved[kSavedX]), terms.points(y),
+                   y.size(0), labels, outputs);
+    });
+  }
+
+  void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
                 Tensors& gradients) const override {
     const Arguments& arguments = launch.arguments;
-    const Upstream upstream(arguments, of_losses);
+    const int64_t counts[] = {saved[kSavedX].size(0), saved[kSavedY].size(0)};
+    const int64_t width = saved[kSavedX].size(1);
     const auto reaches = [&](int side) {
       return launch.wants(side) || launch.wants(arguments.scalar_input(kCurv)) ||
              launch.wants(arguments.scalar_input(kImageScale + side));
     };
-    const Tensors taken = contrast_gradients(launch, saved, saved[kSavedY], reaches(0), reaches(1),
-                                             upstream.first, gradients);
-    const Tensors of_cones =
-        cones(arguments, saved[kSavedX], saved[kSavedY])
-            .backward(spread_over_rows(upstream.second, saved[kSavedX].size(0)),
-                      int64_t{reaches(1)} | int64_t{reaches(0)} << 1, launch.wanted, gradients);
-    for (const int side : {0, 1}) {
-      if (!reaches(side)) continue;
-      const at::Tensor of_points =
-          side == 0
-              ? of_cones[1]
-              : scatter_rows(of_cones[0], target(arguments).to(at::kLong), saved[kSavedY].size(0));
-      gradients[side] = lift(arguments, side, arguments.compute_type)
-                            .backward(of_points.addcmul_(taken[side], upstream.first),
-                                      launch.wants(side), launch.wanted, gradients)[0];
-    }
+    launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
+      TwoTerms<T> terms(launch, kernels, width - 1, 2);
+      T* const curv = terms.begin_backward(upstream, saved, reaches(0), reaches(1),
+                                           counts[0] + counts[1], gradients);
+      T* const of_points[] = {reaches(0) ? terms.scratch_points(counts[0]) : nullptr,
+                              reaches(1) ? terms.scratch_points(counts[1]) : nullptr};
+      T* const of_parents = reaches(1) ? terms.scratch_points(counts[0]) : nullptr;
+      terms.row_term_backward(
+          cones(launch, terms, saved), of_parents, of_points[0],
+          launch.gradient<T>(gradients, arguments.scalar_input(kMinRadius), counts[0]));
+      if (of_parents) {
+        kernels.sum_by_label(launch, {counts[0], width, counts[1], of_parents,
+                                      launch.contiguous<int64_t>(target(arguments)), of_points[1]});
+      }
+      for (const int side : {0, 1}) terms.add(of_points[side], counts[side] * width, true, side);
+      terms.blend();
+      for (const int side : {0, 1}) {
+        if (!reaches(side)) continue;
+        kernels.rows_backward(
+            launch, lift(launch, terms, side),
+            {as_source(terms.points(of_points[side])),
+             0,
+             {launch.row_gradient(gradients, side, {counts[side]})},
+             curv ? curv + side * counts[0] : nullptr,
+             launch.gradient<T>(gradients, arguments.scalar_input(kImageScale + side),
+                                counts[side])});
+      }
+    });
+  }
+
+  Tensors composite(const Arguments& arguments) const override {
+    const auto lifted = [&](int side) {
+      return composite_of({"scaled_expmap0",
+                           arguments,
+                           {arguments.tensor(side).to(at::kDouble)},
+                           {kCurv, kImageScale + side},
+                           {0}});
+    };
+    const at::Tensor x = lifted(0);
+    const at::Tensor y = lifted(1);
+    const at::Tensor contrastive = composite_contrast(arguments, x, y);
+    const at::Tensor parents = y.index_select(0, target(arguments).to(at::kLong));
+    return composite_losses(
+        arguments, contrastive,
+        composite_of({"entailment_loss", arguments, {parents, x}, {kCurv, kMinRadius}, {0}})
+            .mean());
   }
 
  private:
   enum ScalarIndex : std::size_t { kMinRadius = kWeight + 1, kImageScale };
 
-  static NestedCall lift(const Arguments& arguments, int side, at::ScalarType dtype) {
-    return {"scaled_expmap0",
-            arguments,
-            {arguments.tensor(side).to(dtype)},
-            {kCurv, kImageScale + side},
-            {0}};
+  template <class T>
+  static RowProblem<T> lift(Launch& launch, const TwoTerms<T>& terms, int side) {
+    return terms.template problem<ScaledExpmap0>(launch.arguments.tensor(side).size(0),
+                                                 terms.input(side, 0), {},
+                                                 launch.scalar<T>(kImageScale + side));
   }
-  static NestedCall cones(const Arguments& arguments, const at::Tensor& x, const at::Tensor& y) {
-    return {"entailment_loss",
-            arguments,
-            {y.index_select(0, target(arguments).to(at::kLong)), x},
-            {kCurv, kMinRadius},
-            {0}};
-  }
-
-  Tensors evaluate(const Arguments& arguments, at::ScalarType dtype, Runner run) const override {
-    const at::Tensor x = run(lift(arguments, 0, dtype).call())[0];
-    const at::Tensor y = run(lift(arguments, 1, dtype).call())[0];
-    const Tensors contrastive = contrast(arguments, x, y, arguments.setting(0), run);
-    return gather(arguments, contrastive[0], run(cones(arguments, x, y).call())[0].mean(),
-                  contrastive, {x, y});
+  template <class T>
+  static RowProblem<T> cones(Launch& launch, const TwoTerms<T>& terms, at::TensorList saved) {
+    return terms.template problem<EntailmentLoss>(
+        saved[kSavedX].size(0), as_source(terms.points(saved[kSavedParents])),
+        as_source(terms.points(saved[kSavedX])), launch.scalar<T>(kMinRadius));
   }
 };
 

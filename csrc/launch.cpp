@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/mul.h>
 
 #include <atomic>
 
@@ -49,6 +48,11 @@ std::optional<int64_t> collapse(const Grid& grid, const at::Tensor& tensor, int6
     covered *= grid.shape[k];
   }
   return stride;
+}
+
+Format format_of(at::ScalarType dtype) {
+  if (dtype == at::kHalf) return Format::kFloat16;
+  return dtype == at::kBFloat16 ? Format::kBfloat16 : Format::kNative;
 }
 
 // Drops what `expand` repeated, so that a copy does not write it out.
@@ -120,9 +124,37 @@ at::Tensor Launch::empty(at::IntArrayRef sizes, at::ScalarType dtype) const {
                                    c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
 }
 
-at::Tensor Launch::product(const at::Tensor& tensor, const at::Tensor& factor) const {
-  at::Tensor out = empty(tensor.sizes(), arguments.compute_type);
-  return at::mul_out(out, tensor, factor);
+void Launch::require_addressable(at::IntArrayRef sizes) const {
+  double count = 1;
+  for (const int64_t size : sizes) count *= static_cast<double>(size);
+  if (count > 0x1p48) empty(sizes, arguments.compute_type);
+}
+
+at::ScalarType Launch::stored_as(at::ScalarType dtype) const {
+  const bool as_it_is = backend.reads_halves && arguments.compute_type == at::kFloat &&
+                        format_of(dtype) != Format::kNative;
+  return as_it_is ? dtype : arguments.compute_type;
+}
+
+Source Launch::source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing) {
+  const at::ScalarType dtype = stored_as(tensor.scalar_type());
+  Source out{view(tensor, grid, trailing, dtype), format_of(dtype)};
+  out.data = static_cast<const char*>(out.data) + first * at::elementSize(dtype);
+  return out;
+}
+
+Destination Launch::row_gradient(Tensors& gradients, int input, const Grid& grid) const {
+  if (!wants(input)) return {};
+  const at::Tensor& of = arguments.tensor(input);
+  const at::DimVector sizes = with_trailing(grid.shape, of.size(-1));
+  // What was broadcast is summed before it is rounded.
+  const bool whole = of.numel() == c10::multiply_integers(sizes);
+  gradients[input] = empty(sizes, whole ? stored_as(of.scalar_type()) : arguments.compute_type);
+  return destination(gradients[input]);
+}
+
+Destination destination(const at::Tensor& tensor) {
+  return {tensor.mutable_data_ptr(), format_of(tensor.scalar_type())};
 }
 
 int Launch::threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
@@ -147,19 +179,20 @@ void* Launch::blas_handle() {
   return nullptr;
 }
 
-Launch::View Launch::view(const at::Tensor& tensor, const Grid& grid, int64_t trailing) {
+Strided<void> Launch::view(const at::Tensor& tensor, const Grid& grid, int64_t trailing,
+                           at::ScalarType dtype) {
   const at::Tensor* source = &tensor;
   const bool adjacent =
       trailing == 0 || tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) == 1;
-  if (!adjacent || tensor.scalar_type() != arguments.compute_type) {
+  if (!adjacent || tensor.scalar_type() != dtype) {
     const at::Tensor distinct = without_repeats(tensor, trailing);
-    source = &kept_.emplace_back(empty(distinct.sizes(), arguments.compute_type).copy_(distinct));
+    source = &kept_.emplace_back(empty(distinct.sizes(), dtype).copy_(distinct));
   }
   auto strides = grid.strides(*source, trailing);
   if (!strides) {
     const at::DimVector sizes =
         with_trailing(grid.shape, tensor.sizes().slice(tensor.dim() - trailing));
-    at::Tensor copy = empty(sizes, arguments.compute_type).copy_(*source);
+    at::Tensor copy = empty(sizes, dtype).copy_(*source);
     source = &kept_.emplace_back(std::move(copy));
     const int64_t width = trailing > 0 ? sizes.back() : 1;
     strides = {grid.inner() * width, width};

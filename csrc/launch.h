@@ -50,8 +50,8 @@ class Launch final : public Context {
 
   bool wants(int input) const { return input >= 0 && (wanted >> input & 1) != 0; }
   at::Tensor empty(at::IntArrayRef sizes, at::ScalarType dtype) const;
-  // tensor · factor, for a factor with one element.
-  at::Tensor product(const at::Tensor& tensor, const at::Tensor& factor) const;
+  // Raises PyTorch's error for a shape so large that sizes derived from it would overflow.
+  void require_addressable(at::IntArrayRef sizes) const;
   // Allocates gradients[input] if it is wanted, and returns its data or null.
   template <class T>
   T* gradient(Tensors& gradients, int input, at::IntArrayRef sizes) const {
@@ -65,9 +65,15 @@ class Launch final : public Context {
   template <class T>
   Strided<T> strided(const at::Tensor& tensor, const Grid& grid, int64_t first = 0,
                      int64_t trailing = 1) {
-    const View found = view(tensor, grid, trailing);
+    const Strided<void> found = view(tensor, grid, trailing, arguments.compute_type);
     return {static_cast<const T*>(found.data) + first, found.outer_stride, found.inner_stride};
   }
+
+  // The type in which the row engine reads or writes a tensor of type `dtype`.
+  at::ScalarType stored_as(at::ScalarType dtype) const;
+  // As `strided` and `gradient`, for the row engine.
+  Source source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing = 1);
+  Destination row_gradient(Tensors& gradients, int input, const Grid& grid) const;
 
   template <class T>
   Scalar<T> scalar(std::size_t index, const Grid& grid = {}) {
@@ -79,7 +85,12 @@ class Launch final : public Context {
   // A contiguous copy if need be, alive until the launch ends.
   template <class T>
   const T* contiguous(const at::Tensor& tensor) {
-    kept_.push_back(tensor.to(c10::CppTypeToScalarType<T>::value).contiguous());
+    constexpr at::ScalarType kType = c10::CppTypeToScalarType<T>::value;
+    if (tensor.scalar_type() == kType && tensor.is_contiguous()) {
+      kept_.push_back(tensor);
+    } else {
+      kept_.push_back(tensor.to(kType).contiguous());
+    }
     return kept_.back().template const_data_ptr<T>();
   }
 
@@ -88,12 +99,8 @@ class Launch final : public Context {
   const int64_t wanted;  // bit k: input k needs its gradient
 
  private:
-  struct View {
-    const void* data;
-    int64_t outer_stride;
-    int64_t inner_stride;
-  };
-  View view(const at::Tensor& tensor, const Grid& grid, int64_t trailing);
+  Strided<void> view(const at::Tensor& tensor, const Grid& grid, int64_t trailing,
+                     at::ScalarType dtype);
   // A single value that can be read without waiting for a device.
   std::optional<double> host_value(std::size_t scalar) const;
 
@@ -103,6 +110,8 @@ class Launch final : public Context {
   char* next_ = nullptr;
   std::size_t room_ = 0;
 };
+
+Destination destination(const at::Tensor& tensor);
 
 inline at::DimVector with_trailing(at::IntArrayRef lead, at::IntArrayRef trailing) {
   at::DimVector sizes(lead);

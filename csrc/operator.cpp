@@ -15,10 +15,6 @@ at::IntArrayRef concrete(const c10::SymDimVector& sizes) {
   return C10_AS_INTARRAYREF_SLOW(c10::SymIntArrayRef(sizes));
 }
 
-at::ScalarType computed_as(const Output& output, const Arguments& arguments) {
-  return at::isFloatingType(output.dtype) ? arguments.compute_type : output.dtype;
-}
-
 Tensors with_result_types(Tensors results, const Outputs& outputs) {
   for (std::size_t k = 0; k < results.size(); ++k) {
     if (results[k].scalar_type() != outputs[k].dtype) results[k] = results[k].to(outputs[k].dtype);
@@ -64,8 +60,10 @@ Tensors run_kernel(const Call& call) {
   Tensors results;
   results.reserve(outputs.size());
   for (const Output& output : outputs) {
-    if (arguments.op.makes_outputs()) break;
-    results.push_back(launch.empty(concrete(output.sizes), computed_as(output, arguments)));
+    const at::ScalarType dtype = !at::isFloatingType(output.dtype) ? output.dtype
+                                 : arguments.op.writes_halves()    ? launch.stored_as(output.dtype)
+                                                                   : arguments.compute_type;
+    results.push_back(launch.empty(concrete(output.sizes), dtype));
   }
   arguments.op.forward(launch, results);
   return with_result_types(std::move(results), outputs);
@@ -78,7 +76,9 @@ Tensors run_backward_kernel(const Call& call, const at::Tensor& upstream, at::Te
   bool matches = saved.size() + 1 == outputs.size();
   for (std::size_t k = 0; matches && k < outputs.size(); ++k) {
     const at::Tensor& given = k == 0 ? upstream : saved[k - 1];
-    matches = given.sizes() == concrete(outputs[k].sizes) && given.device() == arguments.device;
+    matches = given.sizes() == concrete(outputs[k].sizes) && given.device() == arguments.device &&
+              (given.scalar_type() == outputs[k].dtype ||
+               (given.is_floating_point() && at::isFloatingType(outputs[k].dtype)));
   }
   LF_REQUIRE(ValueError, arguments, matches,
              "the gradient or saved tensors do not fit its outputs");

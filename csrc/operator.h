@@ -26,6 +26,9 @@ struct Parameter {
   Role role;
 };
 
+// In settings[0]: the results are at least float32.
+inline constexpr int64_t kAutocast = int64_t{1} << 32;
+
 struct Signature {
   std::string name;
   std::vector<Parameter> tensors;
@@ -33,7 +36,9 @@ struct Signature {
   std::size_t settings = 0;
 
   // For the mask of scalars that are tensors; see Call.
-  std::size_t inputs(uint64_t mask) const { return tensors.size() + std::popcount(mask); }
+  std::size_t inputs(uint64_t mask) const {
+    return tensors.size() + std::popcount(mask & ~kAutocast);
+  }
 };
 
 // The arguments of torch.ops.lorentzflow.forward. `inputs` has the tensors, then those scalars that
@@ -49,7 +54,7 @@ struct Output {
   c10::SymDimVector sizes;
   at::ScalarType dtype;
 };
-using Outputs = c10::SmallVector<Output, 5>;
+using Outputs = c10::SmallVector<Output, 8>;
 
 class Arguments;
 class Launch;
@@ -68,8 +73,8 @@ class Operator {
   // Fills contiguous outputs, whose floating-point type is the one computed in.
   virtual void forward(Launch& launch, Tensors& outputs) const = 0;
 
-  // If so, `forward` is given no outputs, and appends those of the ops that it calls.
-  virtual bool makes_outputs() const { return false; }
+  // If so, a 16-bit output comes to `forward` as it is, on a back end that reads halves.
+  virtual bool writes_halves() const { return false; }
 
   // Sets the gradient of each input that launch.wants(); it may still have a broadcast shape.
   virtual void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,

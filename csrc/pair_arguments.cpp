@@ -128,6 +128,7 @@ PairLayout::PairLayout(Launch& launch, bool may_fold)
   folded_ = may_fold && y.numel() == y.size(-2) * width_;
   y_shape_ = folded_ ? at::DimVector(y.dim() - 1, 1) : x_shape_;
   y_shape_.back() = y.size(-2);
+  for (const int side : {0, 1}) launch.require_addressable(this->shape(side));
 }
 
 }  // namespace lf

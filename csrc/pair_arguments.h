@@ -2,6 +2,8 @@
 // `space_only` is setting 0.
 #pragma once
 
+#include <algorithm>
+
 #include "csrc/launch.h"
 
 namespace lf {
@@ -25,7 +27,7 @@ class PairLayout {
   // With `may_fold`, batch entries that share y become one, so y is prepared once.
   PairLayout(Launch& launch, bool may_fold);
 
-  bool empty() const { return x_grid().outer() * x_grid().inner() * y_shape_.back() == 0; }
+  bool empty() const { return std::ranges::count(x_shape_, 0) > 0 || y_shape_.back() == 0; }
   Grid x_grid() const { return {x_shape_, folded_ ? 0 : x_shape_.size() - 1}; }
 
   // Of x (0) or y (1), broadcast as the kernels write its gradient.

@@ -170,16 +170,14 @@ Tensors backward_autograd(const Call& call, const at::Tensor& upstream, at::Tens
 // Under autocast every result is at least float32.
 template <auto Next>
 Tensors with_autocast(const Call& call) {
-  if (call.inputs.empty()) return Next(call);
+  if (call.inputs.empty() || call.settings.empty()) return Next(call);
   const at::DeviceType device = call.inputs[0].device().type();
   if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) {
     return Next(call);
   }
-  Tensors inputs = call.inputs.vec();
-  for (at::Tensor& input : inputs) {
-    if (at::isReducedFloatingType(input.scalar_type())) input = input.to(at::kFloat);
-  }
-  return Next(Call{call.op, inputs, call.numbers, call.settings});
+  std::vector<int64_t> settings = call.settings.vec();
+  settings[0] |= kAutocast;
+  return Next(Call{call.op, call.inputs, call.numbers, settings});
 }
 
 Tensors past_autocast(const Call& call) {

@@ -6,14 +6,14 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "csrc/launch.h"
+#include "kernels/access.h"
+#include "kernels/math/row_ops.h"
 
 namespace lf {
 namespace {
 
 enum Input : std::size_t { kState, kPrototypes, kField, kScores, kStatus };
 enum ScalarIndex : std::size_t { kCurv, kRadius, kStep };
-
-using Runner = Tensors (*)(const Call&);
 
 class Rollout final : public Operator {
  public:
@@ -55,27 +55,36 @@ class Rollout final : public Operator {
     return out;
   }
 
-  bool makes_outputs() const override { return true; }
-
   void forward(Launch& launch, Tensors& outputs) const override {
+    if (outputs[0].numel() == 0) return;
     const Arguments& arguments = launch.arguments;
-    const auto [state, distances] = propose(arguments, arguments.compute_type, run_kernel);
-    const Grid grid{state.sizes().slice(0, state.dim() - 1)};
-    outputs = {state, distances,
-               launch.empty(with_trailing({kRolloutPlanes}, grid.shape), at::kLong)};
-    if (state.numel() == 0) return;
+    const at::Tensor& last = arguments.tensor(kState);
+    const Grid grid{last.sizes().slice(0, last.dim() - 1)};
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
-      RolloutStep<T> step{grid.inner(), outputs[0].size(-1), outputs[1].size(-1),
-                          launch.scalar<T>(kRadius, grid)};
-      if (moves_) {
-        step.last_state = launch.contiguous<T>(arguments.tensor(kState));
-        step.last_scores = launch.contiguous<T>(arguments.tensor(kScores));
-        step.last_status = launch.contiguous<int64_t>(arguments.tensor(kStatus));
-      }
+      RolloutStep<T> step;
       step.state = outputs[0].mutable_data_ptr<T>();
       step.scores = outputs[1].mutable_data_ptr<T>();
       step.status = outputs[2].mutable_data_ptr<int64_t>();
-      kernels.settle(launch, step);
+      step.pairs = pairs(launch, grid, step.state);
+      step.radius = launch.scalar<T>(kRadius, grid);
+      step.move = {RowOps::index_of<Project>(),
+                   1,
+                   grid.inner(),
+                   step.pairs.dim,
+                   false,
+                   {launch.source(last, grid, 1)},
+                   step.pairs.curv,
+                   {}};
+      if (moves_) {
+        step.move.op = RowOps::index_of<EulerStep>();
+        step.move.rows[0] = as_source(launch.strided<T>(last, grid, 1));
+        step.move.rows[1] = as_source(launch.strided<T>(arguments.tensor(kField), grid, 1));
+        step.move.param = launch.scalar<T>(kStep, grid);
+        step.last_state = launch.contiguous<T>(last);
+        step.last_scores = launch.contiguous<T>(arguments.tensor(kScores));
+        step.last_status = launch.contiguous<int64_t>(arguments.tensor(kStatus));
+      }
+      kernels.rollout_step(launch, step);
     });
   }
 
@@ -85,7 +94,7 @@ class Rollout final : public Operator {
   }
 
   Tensors composite(const Arguments& arguments) const override {
-    auto [state, scores] = propose(arguments, at::kDouble, run_composite);
+    auto [state, scores] = propose(arguments);
     const auto ranked = [](const at::Tensor& values) {
       return at::where(values.isnan(), INFINITY, values.detach());
     };
@@ -125,31 +134,40 @@ class Rollout final : public Operator {
     return arguments.tensor(kPrototypes).dim() > arguments.tensor(kState).dim();
   }
 
-  // On a GPU a small problem is bound by launches, and the row engine needs only one.
-  static bool prefers_rows(const Arguments& arguments) {
-    constexpr int64_t kSmallWork = int64_t{1} << 24;
-    const at::Tensor& state = arguments.tensor(kState);
-    const at::Tensor& prototypes = arguments.tensor(kPrototypes);
-    const bool on_device = !state.is_cpu() || !cpu_backend().host_memory;
-    return on_device && prototypes.dim() == 2 &&
-           state.sym_numel() * prototypes.sym_size(0) <= kSmallWork;
+  // Rows that share their prototypes form one batch entry.
+  template <class T>
+  static PairProblem<T> pairs(Launch& launch, const Grid& rows, const T* state) {
+    const at::Tensor& prototypes = launch.arguments.tensor(kPrototypes);
+    const int64_t classes = prototypes.size(-2);
+    const int64_t width = prototypes.size(-1);
+    const bool shared = prototypes.numel() == classes * width;
+    const Grid split{rows.shape, shared ? 0 : rows.shape.size() - !per_row(launch.arguments)};
+    const at::DimVector ones(prototypes.dim() - 2, 1);
+    const at::DimVector columns =
+        with_trailing(shared ? at::IntArrayRef(ones) : rows.shape.slice(0, split.split), classes);
+    return {split.outer(),
+            split.inner(),
+            classes,
+            width - 1,
+            {state + 1, split.inner() * width, width},
+            launch.strided<T>(prototypes, {columns, columns.size() - 1}, 1),
+            launch.scalar<T>(kCurv)};
   }
 
-  // Every row's next state, and its distances to the prototypes.
-  std::pair<at::Tensor, at::Tensor> propose(const Arguments& arguments, at::ScalarType dtype,
-                                            Runner run) const {
-    const at::Tensor last = arguments.tensor(kState).to(dtype);
+  // Every row's next state, and its distances to the prototypes, in float64.
+  std::pair<at::Tensor, at::Tensor> propose(const Arguments& arguments) const {
+    const at::Tensor last = arguments.tensor(kState).to(at::kDouble);
     const at::Tensor& prototypes = arguments.tensor(kPrototypes);
     const NestedCall move = moves_
                                 ? NestedCall("euler_step", arguments,
                                              {last, arguments.tensor(kField)}, {kCurv, kStep}, {0})
                                 : NestedCall("project", arguments, {last}, {kCurv}, {0});
-    const at::Tensor state = run(move.call())[0];
+    const at::Tensor state = run_composite(move.call())[0];
     const NestedCall measure =
-        per_row(arguments) || prefers_rows(arguments)
+        per_row(arguments)
             ? NestedCall("dist", arguments, {state.unsqueeze(-2), prototypes}, {kCurv}, {0})
             : NestedCall("pairwise_dist", arguments, {state, prototypes}, {kCurv}, {0});
-    return {state, run(measure.call())[0]};
+    return {state, run_composite(measure.call())[0]};
   }
 
   bool moves_;

@@ -76,6 +76,8 @@ class RowOperator : public Operator {
     Output out{{}, arguments.result_type};
     c10::SymInt dim;
     for (int k = 0; k < rows_; ++k) {
+      LF_REQUIRE(ValueError, arguments, input_(k) != Kind::kAmbient || arguments.setting(0) == 0,
+                 arguments.name(k), " needs its time column");
       dim = arguments.space_dim(k, time_of(arguments, input_(k)));
       arguments.broadcast(out.sizes, arguments.name(k), arguments.tensor(k), 1);
     }
@@ -88,11 +90,13 @@ class RowOperator : public Operator {
     return {std::move(out)};
   }
 
+  bool writes_halves() const override { return true; }
+
   void forward(Launch& launch, Tensors& outputs) const override {
     if (outputs[0].numel() == 0) return;
     const Grid grid = grid_for(launch.arguments, outputs[0]);
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
-      kernels.rows(launch, problem<T>(launch, grid), outputs[0].mutable_data_ptr<T>());
+      kernels.rows(launch, problem<T>(launch, grid), destination(outputs[0]));
     });
   }
 
@@ -104,11 +108,8 @@ class RowOperator : public Operator {
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       RowGradients<T> grads;
       grads.upstream =
-          launch.strided<T>(upstream, grid, time_of(arguments, output_), output_ != Kind::kScalar);
-      for (int k = 0; k < rows_; ++k) {
-        grads.rows[k] = launch.gradient<T>(gradients, k,
-                                           with_trailing(grid.shape, arguments.tensor(k).size(-1)));
-      }
+          launch.source(upstream, grid, time_of(arguments, output_), output_ != Kind::kScalar);
+      for (int k = 0; k < rows_; ++k) grads.rows[k] = launch.row_gradient(gradients, k, grid);
       grads.curv = launch.gradient<T>(gradients, arguments.scalar_input(kCurv), per_row);
       grads.param = launch.gradient<T>(gradients, arguments.scalar_input(kParam), per_row);
       kernels.rows_backward(launch, problem<T>(launch, grid), grads);
@@ -147,7 +148,7 @@ class RowOperator : public Operator {
     out.dim = arguments.tensor(0).size(-1) - time_of(arguments, input_(0));
     out.space_only = arguments.setting(0) != 0;
     for (int k = 0; k < rows_; ++k) {
-      out.rows[k] = launch.strided<T>(arguments.tensor(k), grid, time_of(arguments, input_(k)));
+      out.rows[k] = launch.source(arguments.tensor(k), grid, time_of(arguments, input_(k)));
     }
     out.curv = launch.scalar<T>(kCurv);
     if (signature.scalars.size() > kParam) out.param = launch.scalar<T>(kParam, grid);
@@ -181,9 +182,16 @@ class StackedOperator final : public RowOperator {
 
   void backward(Launch& launch, const at::Tensor& upstream, at::TensorList /*saved*/,
                 Tensors& gradients) const override {
-    gradients = run_backward_kernel(part(launch.arguments, 0), upstream[0], {}, launch.wanted);
-    const Tensors second =
-        run_backward_kernel(part(launch.arguments, 1), upstream[1], {}, launch.wanted);
+    // The two shares are added before they are rounded.
+    Tensors inputs = launch.arguments.call.inputs.vec();
+    for (at::Tensor& input : inputs) input = input.to(launch.arguments.compute_type);
+    const auto share = [&](int index) {
+      Call call = part(launch.arguments, index);
+      call.inputs = inputs;
+      return run_backward_kernel(call, upstream[index], {}, launch.wanted);
+    };
+    gradients = share(0);
+    const Tensors second = share(1);
     for (std::size_t k = 0; k < second.size(); ++k) {
       if (second[k].defined()) gradients[k].add_(second[k]);
     }

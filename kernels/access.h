@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "kernels/backend.h"
 #include "kernels/target.h"
@@ -19,6 +20,32 @@ LF_FN const T* row_at(const Strided<T>& rows, int64_t outer, int64_t inner) {
 }
 
 template <class T>
+LF_FN Source as_source(const Strided<T>& rows) {
+  return {{rows.data, rows.outer_stride, rows.inner_stride}};
+}
+
+// The bits of the two 16-bit formats.
+enum class Float16 : std::uint16_t {};
+enum class Bfloat16 : std::uint16_t {};
+
+// Calls body(data), with `data` as a pointer to what `format` holds in a problem of type T.
+template <class T, bool Halves, class Void, class F>
+LF_FN void with_format(Void* data, Format format, const F& body) {
+  constexpr bool kReads = std::is_const_v<Void>;
+  if constexpr (Halves && sizeof(T) == 4) {
+    if (format == Format::kFloat16)
+      return body(static_cast<std::conditional_t<kReads, const Float16, Float16>*>(data));
+    if (format == Format::kBfloat16)
+      return body(static_cast<std::conditional_t<kReads, const Bfloat16, Bfloat16>*>(data));
+  }
+  body(static_cast<std::conditional_t<kReads, const T, T>*>(data));
+}
+
+LF_FN int64_t offset_of(const Source& rows, int64_t outer, int64_t inner) {
+  return outer * rows.outer_stride + inner * rows.inner_stride;
+}
+
+template <class T>
 LF_FN T value_at(const Scalar<T>& scalar, int64_t outer = 0, int64_t inner = 0) {
   return scalar.data ? *row_at(scalar, outer, inner) : scalar.constant;
 }
@@ -28,6 +55,18 @@ template <class T>
 LF_FN T positive_value(const Scalar<T>& scalar) {
   const T value = value_at(scalar);
   return value > 0 && value < T(INFINITY) ? value : T(NAN);
+}
+
+template <class Factor>
+LF_FN auto factor_value(const Factor& factor) {
+  return !factor.own ? 0 : factor.total ? *factor.own + factor.weight * *factor.total : *factor.own;
+}
+
+// An element, or a vector, of one part of a Blend.
+template <class Part, class N, class Load>
+LF_FN N blended(const Part& part, const N* factors, const Load& load) {
+  const N first = part.terms[0] ? factors[0] * load(part.terms[0]) : N(0);
+  return part.terms[1] ? first + factors[1] * load(part.terms[1]) : first;
 }
 
 template <class U>

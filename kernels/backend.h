@@ -38,6 +38,20 @@ struct Scalar : Strided<T> {
   T constant = 0;
 };
 
+// How the rows of a float problem lie in memory. Only a back end that `reads_halves` is given the
+// 16-bit formats.
+enum class Format { kNative, kFloat16, kBfloat16 };
+
+struct Source : Strided<void> {
+  Format format = Format::kNative;
+};
+
+// Contiguous, with one entry per broadcast row; null if it is not wanted.
+struct Destination {
+  void* data = nullptr;
+  Format format = Format::kNative;
+};
+
 inline constexpr int kMaxRows = 3;
 
 template <class T>
@@ -45,19 +59,19 @@ struct RowProblem {
   int op = 0;  // index into RowOps
   int64_t outer = 0;
   int64_t inner = 0;
-  int64_t dim = 0;            // space components
-  bool space_only = false;    // points and tangents have no time column
-  Strided<T> rows[kMaxRows];  // at the first space component
+  int64_t dim = 0;          // space components
+  bool space_only = false;  // points and tangents have no time column
+  Source rows[kMaxRows];    // at the first space component
   Scalar<T> curv;
   Scalar<T> param;
 };
 
-// Outputs are contiguous, with one entry per broadcast row; a null one is not wanted.
 template <class T>
 struct RowGradients {
-  Strided<T> upstream;  // at the first space component, or at the scalar
-  T* rows[kMaxRows] = {};
-  T* curv = nullptr;
+  Source upstream = {};     // at the first space component, or at the scalar
+  T upstream_constant = 0;  // of a scalar result, when `upstream` has no data
+  Destination rows[kMaxRows] = {};
+  T* curv = nullptr;  // one per broadcast row
   T* param = nullptr;
 };
 
@@ -96,28 +110,73 @@ struct Contrast {
 // line_losses leaves its backward pass this many values per softmax.
 inline constexpr int kSavedPerLine = 4;
 
+// What becomes of the lines' losses.
+template <class T>
+struct Reduced {
+  bool mean = true;
+  T* loss = nullptr;
+  // A second loss may join in, with one term for each line. No line is then ignored.
+  const T* row_terms = nullptr;
+  T* row_mean = nullptr;
+  T* total = nullptr;  // loss_weight·loss + row_weight·row_mean
+  T loss_weight = 1;
+  T row_weight = 1;
+};
+
+inline constexpr int kBlendParts = 6;
+
+// Scales gradients that were taken for an upstream of 1, and adds those of two losses.
+template <class T>
+struct Blend {
+  // The upstream of one loss: *own + weight · *total, where `total` may be null.
+  struct Factor {
+    const T* own = nullptr;
+    const T* total = nullptr;
+    T weight = 0;
+  };
+  // out = factors[0]·terms[0] + factors[1]·terms[1]. One term may be null, and one may be `out`.
+  struct Part {
+    const T* terms[2] = {};
+    T* out = nullptr;
+    int64_t size = 0;
+  };
+  Factor factors[2];
+  Part parts[kBlendParts];
+  int count = 0;
+};
+
+// Row c of `sums` is the sum of the rows whose label is c.
+template <class T>
+struct LabelledRows {
+  int64_t count = 0;
+  int64_t width = 0;
+  int64_t classes = 0;
+  const T* rows = nullptr;
+  const int64_t* labels = nullptr;
+  T* sums = nullptr;
+};
+
 // A rollout's status has one plane of `count` integers for each of these.
 enum RolloutPlane { kSteps, kPrediction, kLive, kDiverged, kRolloutPlanes };
 
 template <class T>
 struct RolloutStep {
-  int64_t count = 0;
-  int64_t width = 0;  // of a state, time included
-  int64_t classes = 0;
-  Scalar<T> radius;  // one per row
+  RowProblem<T> move;    // the op that proposes each row's next state
+  PairProblem<T> pairs;  // from `state` to the prototypes
+  Scalar<T> radius;      // one per row
   // The previous step's results; null at the start.
   const T* last_state = nullptr;
   const T* last_scores = nullptr;
   const int64_t* last_status = nullptr;
-  T* state = nullptr;   // in: the proposed states; out: the accepted ones
-  T* scores = nullptr;  // in: the proposals' distances to the prototypes; out: the running sums
+  T* state = nullptr;
+  T* scores = nullptr;
   int64_t* status = nullptr;
 };
 
 // Callers leave out empty problems.
 template <class T>
 struct Kernels {
-  void (*rows)(Context&, const RowProblem<T>&, T* out);
+  void (*rows)(Context&, const RowProblem<T>&, Destination out);
   void (*rows_backward)(Context&, const RowProblem<T>&, const RowGradients<T>&);
   void (*pairwise)(Context&, const PairProblem<T>&, PairValue, T* out);
   void (*pairwise_backward)(Context&, const PairProblem<T>&, PairValue, Strided<T> upstream,
@@ -128,9 +187,11 @@ struct Kernels {
   void (*line_losses_backward)(Context&, const PairProblem<T>&, const Contrast<T>&, const T* saved,
                                const T* upstream, const PairGradients<T>&);
   // The lines' mean or sum, and its gradients.
-  void (*reduced_loss)(Context&, const PairProblem<T>&, const Contrast<T>&, bool mean, T* loss,
+  void (*reduced_loss)(Context&, const PairProblem<T>&, const Contrast<T>&, const Reduced<T>&,
                        const PairGradients<T>&);
-  void (*settle)(Context&, const RolloutStep<T>&);
+  void (*blend)(Context&, const Blend<T>&);
+  void (*sum_by_label)(Context&, const LabelledRows<T>&);
+  void (*rollout_step)(Context&, const RolloutStep<T>&);
 };
 
 struct FlowBackend;  // in flow_backend.h
@@ -138,6 +199,7 @@ struct FlowBackend;  // in flow_backend.h
 struct Backend {
   const char* name;
   bool host_memory;  // the caller may read arguments to check them, without waiting for a device
+  bool reads_halves;
   Kernels<float> f32;
   Kernels<double> f64;
   const FlowBackend* flow;

@@ -7,11 +7,18 @@
 namespace lf::inline LF_TARGET {
 
 template <class T>
-void rows(Context& context, const RowProblem<T>& problem, T* out);
+void rows(Context& context, const RowProblem<T>& problem, Destination out);
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads);
 template <class T>
-void settle(Context& context, const RolloutStep<T>& step);
+void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
+                  const Reduced<T>& reduced, const PairGradients<T>& grads);
+template <class T>
+void blend(Context& context, const Blend<T>& blend);
+template <class T>
+void sum_by_label(Context& context, const LabelledRows<T>& problem);
+template <class T>
+void rollout_step(Context& context, const RolloutStep<T>& step);
 
 extern const FlowBackend kFlowBackend;
 

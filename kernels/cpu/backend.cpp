@@ -1,28 +1,95 @@
-// One SIMD level's table, with its pair engine and rollout step.
+// One SIMD level's table, with its pair engine and the small kernels around it.
+#include "kernels/cpu/halves.h"
 #include "kernels/cpu/pair_engine.h"
 #include "kernels/math/rollout.h"
 #include "kernels/pair/driver.h"
 
 namespace lf::inline LF_TARGET {
+namespace {
+
+// `step.scores` holds the proposal's distances.
+template <class T>
+void settle(const RolloutStep<T>& step, int64_t row) {
+  using V = Vec<T>;
+  const Settlement<T> settlement(step, row);
+  if (settlement.restores_state()) {
+    const int64_t width = settlement.width;
+    std::memcpy(step.state + row * width, step.last_state + row * width, width * sizeof(T));
+  }
+  T* const scores = step.scores + row * step.pairs.m;
+  V closest = INFINITY;
+  V best = INFINITY;
+  for_each_vector<V>(step.pairs.m, [&](int64_t at, auto... lanes) {
+    const Cursor<T, decltype(lanes)...> cursor(at, lanes...);
+    const V distance = cursor.load(scores);
+    const V score = settlement.score(distance, [&](const T* last) { return cursor.load(last); });
+    score.store(scores + at, lanes...);
+    closest = smaller(closest, cursor.or_past_end(distance, INFINITY));
+    best = smaller(best, cursor.or_past_end(score, INFINITY));
+  });
+  Standing<T> standing{fold_lanes(closest, smaller<V>), fold_lanes(best, smaller<V>)};
+  for (int64_t at = 0; standing.score < T(INFINITY) && standing.index < 0; at += V::kLanes) {
+    const V score = V::load(scores + at, static_cast<int>(least(V::kLanes, step.pairs.m - at)));
+    if (const unsigned bits = lane_bits(score == standing.score)) {
+      standing.index = at + __builtin_ctz(bits);
+    }
+  }
+  settlement.close(standing);
+}
+
+}  // namespace
 
 template <class T>
-void settle(Context& context, const RolloutStep<T>& step) {
-  run_ranges(context, step.count, 1, 16 * step.classes + step.width, [&](Range range) {
-    for (int64_t row = range.begin; row < range.end; ++row) {
-      const Settlement<T> settlement(step, row);
-      if (settlement.restores_state()) {
-        std::memcpy(step.state + row * step.width, step.last_state + row * step.width,
-                    step.width * sizeof(T));
-      }
-      Standing<T> standing;
-      for (int64_t k = 0; k < step.classes; ++k) standing = standing + settlement.score(k);
-      settlement.close(standing);
-    }
+void rollout_step(Context& context, const RolloutStep<T>& step) {
+  rows(context, step.move, {step.state});
+  pairwise<PairEngine<T>>(context, step.pairs, PairValue::kDistance, step.scores);
+  run_ranges(context, step.pairs.batch * step.pairs.n, 1, 2 * step.pairs.m + 100, [&](Range range) {
+    for (int64_t row = range.begin; row < range.end; ++row) settle(step, row);
   });
 }
 
-extern constinit const Backend kBackend{LF_TARGET_NAME, true,
+template <class T>
+void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
+                  const Reduced<T>& reduced, const PairGradients<T>& grads) {
+  reduce_lines<PairEngine<T>>(context, problem, options, reduced, grads);
+}
+
+template <class T>
+void blend(Context& context, const Blend<T>& blend) {
+  using V = Vec<T>;
+  const V factors[] = {factor_value(blend.factors[0]), factor_value(blend.factors[1])};
+  for (int k = 0; k < blend.count; ++k) {
+    run_ranges(context, blend.parts[k].size, V::kLanes, 1, [&](Range range) {
+      for_each_vector<V>(range.end - range.begin, [part = blend.parts[k], first = range.begin,
+                                                   factors](int64_t at, auto... lanes) {
+        blended(part, factors, [&](const T* term) {
+          return V::load(term + first + at, lanes...);
+        }).store(part.out + first + at, lanes...);
+      });
+    });
+  }
+}
+
+template <class T>
+void sum_by_label(Context& /*context*/, const LabelledRows<T>& problem) {
+  using V = Vec<T>;
+  std::memset(problem.sums, 0, problem.classes * problem.width * sizeof(T));
+  for (int64_t row = 0; row < problem.count; ++row) {
+    const int64_t label = problem.labels[row];
+    if (label < 0 || label >= problem.classes) continue;
+    const T* from = problem.rows + row * problem.width;
+    T* to = problem.sums + label * problem.width;
+    for_each_vector<V>(problem.width, [=](int64_t at, auto... lanes) {
+      (V::load(to + at, lanes...) + V::load(from + at, lanes...)).store(to + at, lanes...);
+    });
+  }
+}
+
+extern constinit const Backend kBackend{LF_TARGET_NAME,
+                                        true,
+                                        kConvertsHalves,
                                         make_kernels<PairEngine<float>, float>(),
-                                        make_kernels<PairEngine<double>, double>(), &kFlowBackend};
+                                        make_kernels<PairEngine<double>, double>(),
+                                        &kFlowBackend};
 
 }  // namespace lf::inline LF_TARGET

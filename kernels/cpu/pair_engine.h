@@ -14,23 +14,13 @@ class PairEngine {
   PairEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options)
       : context_(context),
         problem_(problem),
-        operands_(context, problem, options.backward),
         threshold_(redo_threshold<T>(blocked_sum_error<T>(problem.dim, kGemmRun), options.strict)),
         threads_(useful_threads(context,
                                 problem.batch * problem.n * problem.m * (problem.dim + 64) / 8)),
         strip_{0, problem.n},
-        strip_height_(problem.n) {
+        strip_height_(problem.n),
+        operands_(context, problem, plan_grid(options)) {
     plan_reuse(options.reuse);
-    if (problem.batch % threads_ == 0 || problem.batch >= 8 * threads_) return;
-    // A row has a slot for each cut across the columns; take the grid with the fewest in all.
-    int64_t fewest = INT64_MAX;
-    for (int64_t across = 1; across <= least(threads_, options.max_row_slots); ++across) {
-      const int64_t slots = across * problem.n + threads_ / across * problem.m;
-      if (threads_ % across != 0 || slots >= fewest) continue;
-      fewest = slots;
-      row_slots = across;
-      column_slots = threads_ / across;
-    }
   }
 
   template <class U>
@@ -51,7 +41,7 @@ class PairEngine {
 
   template <class Term, class Finish>
   void total(int64_t count, const Term& term, const Finish& finish) {
-    TwoSums sums{0, 0};
+    Totals sums;
     for (int64_t index = 0; index < count; ++index) sums = sums + term(index);
     finish(sums);
   }
@@ -72,8 +62,9 @@ class PairEngine {
 
   template <class Weights, class Ready>
   BendSums pull(const Weights& weights, const PairGradients<T>& grads, const Ready& ready) {
-    const Gathered<T> x = grads.x ? gathered(operands_.x, row_slots) : Gathered<T>{};
-    const Gathered<T> y = grads.y ? gathered(operands_.y, column_slots) : Gathered<T>{};
+    const int time = !grads.space_only;
+    const Gathered<T> x = gathered(operands_.x, row_slots, grads.x, time);
+    const Gathered<T> y = gathered(operands_.y, column_slots, grads.y, time);
     const BendSums bends{zeros<double>(tasks()), tasks()};
     for (strip_.begin = 0; strip_.begin < problem_.n; strip_.begin = strip_.end) {
       strip_.end = least(problem_.n, strip_.begin + strip_height_);
@@ -85,13 +76,28 @@ class PairEngine {
         sweep(PullJob<T, Weights, false>{weights, x, y, bends.data});
       }
     }
-    if (grads.x) operands_.write_gradient(operands_.x, x, grads.x, !grads.space_only);
-    if (grads.y) operands_.write_gradient(operands_.y, y, grads.y, !grads.space_only);
+    if (grads.x) operands_.write_gradient(operands_.x, x, grads.x, time);
+    if (grads.y) operands_.write_gradient(operands_.y, y, grads.y, time);
     return bends;
   }
 
  private:
   int64_t tasks() const { return problem_.batch * row_slots * column_slots; }
+
+  // A row has a slot for each cut across the columns; takes the grid with the fewest in all.
+  OperandOptions plan_grid(const PairOptions& options) {
+    const bool by_batch = problem_.batch % threads_ == 0 || problem_.batch >= 8 * threads_;
+    int64_t fewest = INT64_MAX;
+    for (int64_t across = 1; !by_batch && across <= least(threads_, options.max_row_slots);
+         ++across) {
+      const int64_t slots = across * problem_.n + threads_ / across * problem_.m;
+      if (threads_ % across != 0 || slots >= fewest) continue;
+      fewest = slots;
+      row_slots = across;
+      column_slots = threads_ / across;
+    }
+    return {options.backward, row_slots == 1, column_slots == 1};
+  }
 
   // Products wait between two sweeps in a buffer of fixed size, which saves one GEMM in four.
   void plan_reuse(Reuse reuse) {
@@ -121,11 +127,15 @@ class PairEngine {
     }
   }
 
-  Gathered<T> gathered(const Side<T>& side, int64_t slots) {
+  Gathered<T> gathered(const Side<T>& side, int64_t slots, T* out, int time_column) {
+    if (!out) return {};
     const int64_t count = slots * side.lines;
-    T* products = zeros<T>(count * (operands_.stride + 2));
-    T* sums = products + count * operands_.stride;
-    return {{sums, sums + count, slots}, products};
+    const int64_t width = problem_.dim + time_column;
+    const bool in_place = slots == 1 && problem_.dim % Vec<T>::kLanes == 0;
+    T* sums = zeros<T>(count * (in_place ? 2 : operands_.stride + 2));
+    const LineSums<T> line_sums{sums, sums + count, slots};
+    if (in_place) return {line_sums, out + time_column, side.count * width, width, true};
+    return {line_sums, sums + 2 * count, side.pitch * operands_.stride, operands_.stride, false};
   }
 
   template <class Job>
@@ -133,14 +143,18 @@ class PairEngine {
     tile.row_slot = tile.task % row_slots;
     tile.column_slot = tile.task / row_slots % column_slots;
     tile.batch = tile.task / (row_slots * column_slots);
-    Range rows = part_of(strip_.end - strip_.begin, 1, column_slots, tile.column_slot);
+    Range rows =
+        part_of(strip_.end - strip_.begin, operands_.row_step(), column_slots, tile.column_slot);
     rows = {strip_.begin + rows.begin, strip_.begin + rows.end};
     const Range columns = part_of(problem_.m, Vec<T>::kLanes, row_slots, tile.row_slot);
     for (tile.first_row = rows.begin; tile.first_row < rows.end; tile.first_row += tile.rows) {
       tile.rows = least(Tile<T>::kHeight, rows.end - tile.first_row);
+      operands_.approach_rows(tile.batch, {tile.first_row, tile.first_row + tile.rows});
       for (tile.first_column = columns.begin; tile.first_column < columns.end;
            tile.first_column += tile.columns) {
         tile.columns = least(Tile<T>::kWidth, columns.end - tile.first_column);
+        operands_.approach_columns(tile.batch,
+                                   {tile.first_column, tile.first_column + tile.columns});
         load_products(tile);
         finish_tile(tile, job);
       }
@@ -149,11 +163,11 @@ class PairEngine {
 
   Context& context_;
   const PairProblem<T> problem_;
-  const PairOperands<T> operands_;
   const T threshold_;
   const int64_t threads_;
   Range strip_;  // the rows that a sweep covers
   int64_t strip_height_;
+  const PairOperands<T> operands_;
   T* tiles_ = nullptr;
   T* products_ = nullptr;
   bool has_products_ = false;

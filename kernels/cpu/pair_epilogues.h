@@ -176,17 +176,40 @@ template <bool WantsCurvature, class T, class Weights>
   return sums;
 }
 
+// Where a tile adds to one side's products.
+template <class T>
+struct TileProducts {
+  T* data;
+  int64_t stride;
+  int64_t lines;
+  bool started;  // or else they hold nothing yet
+
+  TileProducts(const Gathered<T>& gathered, const Side<T>& side, int64_t slot, int64_t batch,
+               int64_t first, int64_t count, bool first_visit)
+      : data(gathered.products ? gathered.at(side, slot, batch, first) : nullptr),
+        stride(gathered.row_stride),
+        lines(count),
+        started(!(gathered.in_place && first_visit)) {}
+
+  void start(int64_t dim) {
+    for (int64_t k = 0; !started && k < lines; ++k)
+      std::memset(data + k * stride, 0, dim * sizeof(T));
+    started = true;
+  }
+};
+
 template <class T, class Weights, bool WantsCurvature>
 void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) {
   using V = Vec<T>;
   using ExactV = typename Tile<T>::ExactV;
   const PairOperands<T>& operands = tile.operands;
-  const int64_t stride = operands.stride;
   const int64_t columns = tile.columns;
   const int64_t x_at = tile.row_slot * operands.x.lines + tile.x_line(0);
   const int64_t y_at = tile.column_slot * operands.y.lines + tile.y_line(0);
-  T* const x_products = job.x.products ? job.x.products + x_at * stride : nullptr;
-  T* const y_products = job.y.products ? job.y.products + y_at * stride : nullptr;
+  TileProducts<T> of_x(job.x, operands.x, tile.row_slot, tile.batch, tile.first_row, tile.rows,
+                       tile.first_column == 0);
+  TileProducts<T> of_y(job.y, operands.y, tile.column_slot, tile.batch, tile.first_column, columns,
+                       tile.first_row == 0);
   const T* const y_norms = operands.y.fields + kNorm * operands.y.lines + tile.y_line(0);
   alignas(64) T column_angular[Tile<T>::kWidth] = {};
   alignas(64) T column_radial[Tile<T>::kWidth] = {};
@@ -202,13 +225,15 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
     const auto pull_along_chord = [&](int64_t j) {
       const T pull = std::exchange(entries[j], 0);
       if (pull == 0) return;
+      of_x.start(operands.dim);
+      of_y.start(operands.dim);
       tile.along_chord(
           i, j, false, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
             const auto add = [&](T* to, ExactV scale) {
               fma(scale, element, ExactV::load(to + at, lanes...)).store(to + at, lanes...);
             };
-            if (x_products) add(x_products + i * stride, -pull * chord.inverse);
-            if (y_products) add(y_products + j * stride, pull);
+            if (of_x.data) add(of_x.data + i * of_x.stride, -pull * chord.inverse);
+            if (of_y.data) add(of_y.data + j * of_y.stride, pull);
           });
     };
     if (any_redone) tile.for_each_redone(pull_along_chord);
@@ -220,7 +245,7 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
       angular = fma(pull, V::load(y_norms + j), angular);
       fma(pull, x_norm, V::load(column_angular + j)).store(column_angular + j);
     }
-    if (x_products) {
+    if (of_x.data) {
       job.x.sums.angular[x_at + i] += sum_lanes(angular);
       job.x.sums.radial[x_at + i] += sum_lanes(sums.radial);
     }
@@ -228,15 +253,15 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
 
   job.bends[tile.task] += sum_lanes(bend);
   const int64_t vectors = ceil_div(operands.dim, V::kLanes);
-  if (x_products) {
-    multiply<T>({tile.values, Tile<T>::kStride, 1, operands.y_z + tile.y_line(0) * stride,
-                 V::kLanes, stride, x_products, stride},
-                tile.rows, vectors, columns, true);
+  if (of_x.data) {
+    multiply<T>({tile.values, Tile<T>::kStride, 1, tile.y_z(0), V::kLanes,
+                 operands.y_z.inner_stride, of_x.data, of_x.stride},
+                tile.rows, vectors, columns, of_x.started);
   }
-  if (y_products) {
-    multiply<T>({tile.values, 1, Tile<T>::kStride, operands.x_z + tile.x_line(0) * stride,
-                 V::kLanes, stride, y_products, stride},
-                columns, vectors, tile.rows, true);
+  if (of_y.data) {
+    multiply<T>({tile.values, 1, Tile<T>::kStride, tile.x_z(0), V::kLanes,
+                 operands.x_z.inner_stride, of_y.data, of_y.stride},
+                columns, vectors, tile.rows, of_y.started);
     for (int64_t j = 0; j < columns; ++j) {
       job.y.sums.angular[y_at + j] += column_angular[j];
       job.y.sums.radial[y_at + j] += column_radial[j];

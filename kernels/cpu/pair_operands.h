@@ -1,6 +1,8 @@
 // The pair engine's passes over whole rows on the CPU: preparing them, and finishing gradients.
 #pragma once
 
+#include <atomic>
+
 #include "kernels/cpu/parallel.h"
 #include "kernels/pair/side.h"
 
@@ -10,9 +12,25 @@ namespace lf::inline LF_TARGET {
 template <class T>
 struct Gathered {
   LineSums<T> sums;
-  T* products = nullptr;  // (slots, lines, stride): Σ pull·z_other
+  T* products = nullptr;  // Σ pull·z_other, for each slot
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  bool in_place = false;  // in the gradient itself, which is not cleared first
+
+  T* at(const Side<T>& side, int64_t slot, int64_t batch, int64_t row) const {
+    return products + (slot * side.lines + row) * row_stride + batch * batch_stride;
+  }
 };
 
+struct OperandOptions {
+  bool backward;
+  // Whether a single worker has each row of x, and of y.
+  bool owns_x;
+  bool owns_y;
+};
+
+// One side is packed for the matrix product. Without centring that is the shorter, and the other is
+// read where it lies.
 template <class T>
 class PairOperands {
   using V = Vec<T>;
@@ -21,79 +39,79 @@ class PairOperands {
 
  public:
   const int64_t dim;
-  const int64_t stride;  // of z; an odd number of cache lines once rows are long, to spread them
+  const int64_t
+      stride;  // of copies; an odd number of cache lines once rows are long, to spread them
   const T curv;
   const Side<T> x;
   const Side<T> y;
-  T* const x_z;
-  T* const y_z;       // only for a backward pass
-  T* const y_packed;  // (lines / lanes, dim, lanes)
+  const bool packs_x;
+  Strided<T> x_z;
+  Strided<T> y_z;
 
-  PairOperands(Context& context, const PairProblem<T>& problem, bool backward)
+  PairOperands(Context& context, const PairProblem<T>& problem, const OperandOptions& options)
       : dim(problem.dim),
         stride(dim <= 64 ? round_up(dim, kLanes) : (ceil_div(dim, kLine) | 1) * kLine),
         curv(positive_value(problem.curv)),
         x(context, problem.x, problem.batch, problem.n, problem.n),
         y(context, problem.y, problem.batch, problem.m, round_up(problem.m, kLanes)),
-        x_z(allocate<T>(context, x.lines * stride)),
-        y_z(backward ? allocate<T>(context, y.lines * stride) : nullptr),
-        y_packed(allocate<T>(context, y.lines * dim)),
+        packs_x(!worth_centring(problem) && problem.n < problem.m && dim > kLanes),
+        x_z(problem.x),
+        y_z(problem.y),
         context_(context),
+        batch_(problem.batch),
+        packed_pitch_(round_up(packs_x ? problem.n : problem.m, kLanes)),
+        packed_(allocate<T>(context, batch_ * packed_pitch_ * dim)),
         centre_stride_(worth_centring(problem) ? dim : 0),
-        centres_(allocate<double>(context, problem.batch * centre_stride_)),
+        centres_(allocate<double>(context, batch_ * centre_stride_)),
         key_weights_(allocate<double>(context, centre_stride_)),
         zeros_(allocate<T>(context, stride)) {
     std::memset(zeros_, 0, stride * sizeof(T));
     if (centred()) {
       for (int64_t k = 0; k < dim; ++k) key_weights_[k] = key_weight(k);
-      run_ranges(context, problem.batch, 1, 2 * kCentreSample * dim, [&](Range range) {
+      run_ranges(context, batch_, 1, 2 * kCentreSample * dim, [&](Range range) {
         for (int64_t batch = range.begin; batch < range.end; ++batch) find_centre(batch);
       });
+    } else if (!options.backward && (packs_x ? options.owns_y : options.owns_x)) {
+      deferred_ = packs_x ? &y : &x;
     }
-
-    const int64_t parts = useful_threads(context, (x.lines + y.lines) * (3 * dim + 200));
-    T* scratch = backward || !centred() ? nullptr : allocate<T>(context, parts * kLanes * stride);
-    run_tasks(context, parts, [&](int64_t part) {
-      const Range rows = part_of(x.lines, 1, parts, part);
-      for (int64_t line = rows.begin; line < rows.end; ++line) {
-        prepare(x, line, x_z + line * stride);
-      }
-      const Range columns = part_of(y.lines, kLanes, parts, part);
-      for (int64_t line = columns.begin; line < columns.end; line += kLanes) {
-        T* room = backward  ? y_z + line * stride
-                  : scratch ? scratch + part * kLanes * stride
-                            : nullptr;
-        const T* z[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane)
-          z[lane] = prepare(y, line + lane, room ? room + lane * stride : nullptr);
-        pack(z, y_packed + line * dim);
-      }
-    });
+    // The backward products read whole vectors, and need zeros for an unusable row.
+    const bool copies = centred() || (options.backward && dim % kLanes != 0);
+    if (!prepare_all(copies, options.backward) && !copies && options.backward)
+      prepare_all(true, true);
   }
+
+  // Tiles start at multiples of this.
+  int64_t row_step() const { return packs_x ? kLanes : 1; }
+  // (lines / lanes, dim, lanes)
+  T* packed_at(int64_t batch, int64_t first) const {
+    return packed_ + (batch * packed_pitch_ + first) * dim;
+  }
+
+  // A long side is prepared as the tiles reach it, so that it comes from memory once.
+  void approach_rows(int64_t batch, Range rows) const { approach(x, batch, rows); }
+  void approach_columns(int64_t batch, Range columns) const { approach(y, batch, columns); }
 
   void write_gradient(const Side<T>& side, const Gathered<T>& gathered, T* out,
                       int time_column) const {
     const int64_t slots = gathered.sums.slots;
-    const int64_t rows = side.lines / side.pitch * side.count;
-    run_ranges(context_, rows, 1, (2 + slots) * dim + 100, [&](Range range) {
+    run_ranges(context_, batch_ * side.count, 1, (1 + slots) * dim + 100, [&](Range range) {
       for (int64_t index = range.begin; index < range.end; ++index) {
         const int64_t batch = index / side.count;
         const int64_t row = index % side.count;
-        const int64_t line = batch * side.pitch + row;
-        const RowGradient gradient = gathered.sums.gradient(side, line, curv);
+        const RowGradient gradient = gathered.sums.gradient(side, batch * side.pitch + row, curv);
         const T* source = row_at(side.source, batch, row);
         const double* centre = centres_ + batch * centre_stride_;
-        T* to = out + index * (dim + time_column);
-        to[0] = 0;
-        const T* products = gathered.products + line * stride;
-        const int64_t slot_stride = side.lines * stride;
+        T* to = out + index * (dim + time_column) + time_column;
+        if (time_column > 0) to[-1] = 0;
+        const T* products = gathered.at(side, 0, batch, row);
+        const int64_t slot_stride = side.lines * gathered.row_stride;
         const auto write = [&]<class N>(N, const auto& centre_at) {
           for_each_vector<N>(dim, [=](int64_t at, auto... lanes) {
             N product = N::load(products + at);
             for (int64_t slot = 1; slot < slots; ++slot)
               product = product + N::load(products + slot * slot_stride + at);
             gradient.element(N::load(source + at, lanes...), centre_at(at, lanes...), product)
-                .store(to + time_column + at, lanes...);
+                .store(to + at, lanes...);
           });
         };
         // Only taking the centre back out needs double.
@@ -113,9 +131,9 @@ class PairOperands {
   // A problem too small to centre is too small to gain from keys.
   bool centred() const { return centre_stride_ > 0; }
 
-  // Σ row·other in double, as four sums that hide the FMA's latency.
+  // The terms of row·other, in double. Four sums hide the FMA's latency.
   template <class U>
-  double product(const T* row, const U* other) const {
+  [[gnu::always_inline]] Wide product(const T* row, const U* other) const {
     Wide sums[4] = {};
     int64_t first = 0;
     for (; first + 4 * Wide::kLanes <= dim; first += 4 * Wide::kLanes) {
@@ -129,9 +147,8 @@ class PairOperands {
       sums[0] = fma(Wide::load(row + first + at, lanes...),
                     Wide::load(other + first + at, lanes...), sums[0]);
     });
-    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
-  [[gnu::flatten]] double squared_norm_of(const T* row) const { return product(row, row); }
 
   void find_centre(int64_t batch) const {
     double* centre = centres_ + batch * centre_stride_;
@@ -140,7 +157,7 @@ class PairOperands {
     double used = 0;
     for (int64_t k = 0; k < sample; ++k) {
       const T* row = row_at(y.source, batch, k * y.count / sample);
-      const double squared_norm = squared_norm_of(row);
+      const double squared_norm = sum_lanes(product(row, row));
       if (!usable_row<T>(squared_norm) || squared_norm == 0) continue;
       const double inverse = 1 / sqrt(squared_norm);
       for_each_vector<Wide>(dim, [&](int64_t at, auto... lanes) {
@@ -152,56 +169,120 @@ class PairOperands {
     for (int64_t k = 0; used > 0 && k < dim; ++k) centre[k] /= used;
   }
 
-  // Returns the line's z, which is written to `z` unless that is null. Lines past the end of a
-  // batch entry become the origin.
-  const T* prepare(const Side<T>& side, int64_t line, T* z) const {
-    const int64_t batch = line / side.pitch;
-    const int64_t index = line - batch * side.pitch;
-    const T* row = index < side.count ? row_at(side.source, batch, index) : zeros_;
-    double squared_z = squared_norm_of(row);
-    const bool usable = usable_row<T>(squared_z);
-    const double norm = usable ? sqrt(squared_z) : 0;
-    if (norm == 0) row = zeros_;
-    if (!centred()) {
-      for_each_vector<V>(z ? dim : 0, [&](int64_t at, auto... lanes) {
-        V::load(row + at, lanes...).store(z + at);
-      });
-    } else {
-      const double* centre = centres_ + batch * centre_stride_;
-      Wide squares[2] = {};
-      V(0).store(z + (dim - 1) / kLanes * kLanes);
-      for_each_vector<Wide>(dim, [&](int64_t at, auto... lanes) {
-        const Wide element =
-            fma(Wide::load(centre + at, lanes...), -norm, Wide::load(row + at, lanes...));
-        squares[0] = fma(element, element, std::exchange(squares[1], squares[0]));
-        element.store(z + at);
-      });
-      squared_z = sum_lanes(squares[0] + squares[1]);
-    }
-    side.set(
-        line, norm,
-        make_polar<T>(usable, norm, squared_z, centred() ? product(row, key_weights_) : NAN, curv));
-    return z ? z : row;
+  // Returns whether every row is usable.
+  bool prepare_all(bool copies, bool backward) {
+    const int64_t prepared = (deferred_ == &x ? 0 : x.lines) + (deferred_ == &y ? 0 : y.lines);
+    const int64_t parts = useful_threads(context_, prepared * ((copies ? 3 : 1) * dim + 50));
+    const auto copy_of = [&](const Side<T>& side, Strided<T>& z) {
+      T* data = allocate<T>(context_, side.lines * stride);
+      z = {data, side.pitch * stride, stride};
+      return data;
+    };
+    T* const x_copy = copies ? copy_of(x, x_z) : nullptr;
+    T* const y_copy = copies && backward ? copy_of(y, y_z) : nullptr;
+    T* const scratch =
+        copies && !backward ? allocate<T>(context_, parts * kLanes * stride) : nullptr;
+    std::atomic<bool> all_usable = true;
+    run_tasks(context_, parts, [&](int64_t part) {
+      for (const Side<T>* side : {&x, &y}) {
+        if (side == deferred_) continue;
+        T* const copy = side == &x ? x_copy : y_copy;
+        const int64_t per_batch = ceil_div(side->count, kLanes);
+        const Range groups = part_of(batch_ * per_batch, 1, parts, part);
+        for (int64_t group = groups.begin; group < groups.end; ++group) {
+          const int64_t batch = group / per_batch;
+          const int64_t first = group % per_batch * kLanes;
+          T* const room = copy      ? copy + (batch * side->pitch + first) * stride
+                          : scratch ? scratch + part * kLanes * stride
+                                    : nullptr;
+          if (!prepare(*side, batch, first, least(kLanes, side->count - first), room))
+            all_usable = false;
+        }
+      }
+    });
+    return all_usable;
   }
 
-  void pack(const T* const* z, T* packed) const {
-    for_each_vector<V>(dim, [&](int64_t at, auto... lanes) {
-      V square[kLanes];
-      LF_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = V::load(z[lane] + at, lanes...);
-      transpose(square);
-      LF_UNROLL
-      for (int k = 0; k < kLanes; ++k) {
-        if (((k < lanes) && ...)) square[k].store(packed + (at + k) * kLanes);
+  void approach(const Side<T>& side, int64_t batch, Range rows) const {
+    for (int64_t first = rows.begin; &side == deferred_ && first < rows.end; first += kLanes) {
+      prepare(side, batch, first, least(kLanes, rows.end - first), nullptr);
+    }
+  }
+
+  // Up to a vector's worth of rows. Their z is written to `room` unless that is null. The lines
+  // that pad y become the origin. Returns whether every row is usable.
+  bool prepare(const Side<T>& side, int64_t batch, int64_t first, int64_t count, T* room) const {
+    const T* z[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane)
+      z[lane] = lane < count ? row_at(side.source, batch, first + lane) : zeros_;
+    const int64_t lines = &side == &y ? kLanes : count;
+    bool all_usable = true;
+    for (int64_t lead = 0; lead < lines; lead += Wide::kLanes) {
+      const int real = static_cast<int>(most(0, least(Wide::kLanes, count - lead)));
+      const auto sum_of = [&](const auto& terms) {
+        Wide each[Wide::kLanes];
+        for (int k = 0; k < Wide::kLanes; ++k) each[k] = k < real ? terms(k, z[lead + k]) : 0;
+        return sum_each(each);
+      };
+      Wide squared_z = sum_of([&](int, const T* row) { return product(row, row); });
+      const auto usable = usable_row<T>(squared_z);
+      all_usable &= lane_bits(!usable) == 0;
+      const Wide norm = row_norm<T>(squared_z);
+      Wide key = NAN;
+      for (int k = 0; room && k < real; ++k) {
+        if (norm[k] == 0) z[lead + k] = zeros_;
       }
+      if (centred()) {
+        key = sum_of([&](int, const T* row) { return product(row, key_weights_); });
+        squared_z = sum_of([&](int k, const T* row) {
+          return subtract_centre(row, norm[k], batch, room + (lead + k) * stride);
+        });
+      }
+      for (int k = 0; room && k < real; ++k) {
+        T* const copy = room + (lead + k) * stride;
+        const T* const row = std::exchange(z[lead + k], copy);
+        for_each_vector<V>(centred() ? 0 : dim, [=](int64_t at, auto... lanes) {
+          V::load(row + at, lanes...).store(copy + at);
+        });
+      }
+      const int stored = static_cast<int>(least(Wide::kLanes, lines - lead));
+      side.set(batch * side.pitch + first + lead, make_polar<T>(usable, norm, squared_z, key, curv),
+               [stored](Wide value, auto* at) { value.store(at, stored); });
+    }
+    if ((&side == &x) == packs_x) pack(z, packed_at(batch, first));
+    return all_usable;
+  }
+
+  // Writes z, and returns the terms of its squared norm.
+  Wide subtract_centre(const T* row, double norm, int64_t batch, T* z) const {
+    const double* centre = centres_ + batch * centre_stride_;
+    Wide squares[2] = {};
+    V(0).store(z + (dim - 1) / kLanes * kLanes);
+    for_each_vector<Wide>(dim, [&](int64_t at, auto... lanes) {
+      const Wide element =
+          fma(Wide::load(centre + at, lanes...), -norm, Wide::load(row + at, lanes...));
+      squares[0] = fma(element, element, std::exchange(squares[1], squares[0]));
+      element.store(z + at);
+    });
+    return squares[0] + squares[1];
+  }
+
+  [[gnu::flatten]] void pack(const T* const* z, T* packed) const {
+    for_each_vector<V>(dim, [&](int64_t at, auto... lanes) {
+      transpose_square<T>([&](int lane) { return V::load(z[lane] + at, lanes...); },
+                          least(kLanes, dim - at), packed + at * kLanes, kLanes);
     });
   }
 
   Context& context_;
+  const int64_t batch_;
+  const int64_t packed_pitch_;
+  T* const packed_;
   const int64_t centre_stride_;
   double* const centres_;
   double* const key_weights_;
   T* const zeros_;
+  const Side<T>* deferred_ = nullptr;
 };
 
 }  // namespace lf::inline LF_TARGET

@@ -71,10 +71,14 @@ struct Tile {
   };
   Columns y_polars() const { return {operands.y, y_line(0)}; }
 
+  const T* x_z(int64_t i) const { return row_at(operands.x_z, batch, first_row + i); }
+  const T* y_z(int64_t j) const { return row_at(operands.y_z, batch, first_column + j); }
+
   void multiply_operands() const {
+    if (operands.packs_x) return multiply_transposed();
     const int64_t dim = operands.dim;
-    multiply<T>({operands.x_z + x_line(0) * operands.stride, operands.stride, 1,
-                 operands.y_packed + y_line(0) * dim, dim * kLanes, kLanes, values, kStride},
+    multiply<T>({x_z(0), operands.x_z.inner_stride, 1, operands.packed_at(batch, first_column),
+                 dim * kLanes, kLanes, values, kStride},
                 rows, ceil_div(columns, kLanes), dim, false);
   }
 
@@ -154,6 +158,31 @@ struct Tile {
   }
 
  private:
+  // With lanes along the rows of x, a piece at a time.
+  void multiply_transposed() const {
+    constexpr int64_t kPieceColumns = 48;
+    constexpr int64_t kPieceRows = kGemmVectors * kLanes;
+    const int64_t dim = operands.dim;
+    alignas(64) T piece[kPieceColumns][kPieceRows];
+    for (int64_t left = 0; left < columns; left += kPieceColumns) {
+      const int64_t across = least(kPieceColumns, columns - left);
+      for (int64_t top = 0; top < rows; top += kPieceRows) {
+        const int64_t down = least(kPieceRows, rows - top);
+        multiply<T>(
+            {y_z(left), operands.y_z.inner_stride, 1, operands.packed_at(batch, first_row + top),
+             dim * kLanes, kLanes, piece[0], kPieceRows},
+            across, ceil_div(down, kLanes), dim, false);
+        for (int64_t j = 0; j < across; j += kLanes) {
+          for (int64_t i = 0; i < down; i += kLanes) {
+            transpose_square<T>(
+                [&](int k) { return j + k < across ? V::load(piece[j + k] + i) : V(0); }, down - i,
+                row(top + i) + left + j, kStride);
+          }
+        }
+      }
+    }
+  }
+
   [[gnu::noinline]] void redo_row(int64_t i) {
     const Polar<V> x = x_polar(i);
     const Columns y = y_polars();

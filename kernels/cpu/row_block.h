@@ -15,7 +15,7 @@ struct RowBlock {
 
   int64_t dim;
   int count;
-  const T* source[kLanes][Elements];
+  const T* source[Elements][kLanes];
 
   // Rows this short would leave most lanes idle, so their lanes run across the rows throughout.
   static constexpr int kNarrowDim = 4;
@@ -26,7 +26,7 @@ struct RowBlock {
     for (int at = 0, width = static_cast<int>(dim); at < width; ++at) {
       for (int row = 0; row < rows; ++row) {
         LF_UNROLL
-        for (int k = 0; k < Elements; ++k) narrow[at][k][row] = source[row][k][at];
+        for (int k = 0; k < Elements; ++k) narrow[at][k][row] = source[k][row][at];
       }
     }
   }
@@ -108,7 +108,7 @@ struct RowBlock {
     V shift[Rows];
 
     Reader(const RowBlock& block, int row, const V* shifts) {
-      for (int k = 0; k < Elements; ++k) from[k] = block.source[row][k];
+      for (int k = 0; k < Elements; ++k) from[k] = block.source[k][row];
       if constexpr (InBasis) {
         for (int k = 1; k < Rows; ++k) shift[k] = shifts[k][row];
       }

@@ -1,4 +1,7 @@
 // The row engine on the CPU.
+#include <memory>
+
+#include "kernels/cpu/halves.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/row_block.h"
 #include "kernels/cpu/vec_math.h"
@@ -13,6 +16,77 @@ constexpr int64_t kBlockBytes = 65536;
 // The formula's cost, counted in elements.
 constexpr int64_t kFormulaWork = 48;
 
+// Where a block's rows lie on the grid.
+struct Places {
+  int64_t outer;
+  int64_t inner;
+  int64_t wrap;  // the grid's inner size
+  int count;
+
+  bool is_one_run() const { return inner + count <= wrap; }
+
+  // Calls body(row, its offset) for each row.
+  template <class U, class F>
+  [[gnu::always_inline]] void for_each(const Strided<U>& rows, const F& body) const {
+    int64_t start = outer * rows.outer_stride;
+    int64_t at = inner;
+    for (int row = 0; row < count; ++row) {
+      body(row, start + at * rows.inner_stride);
+      if (++at < wrap) continue;
+      at = 0;
+      start += rows.outer_stride;
+    }
+  }
+};
+
+// Float copies of a block's rows, for inputs and outputs in 16 bits.
+template <class T>
+class Staging {
+ public:
+  Staging(int64_t size, int areas) : size_(size), areas_(areas) {}
+
+  // Points `to` at each row, which has `width` elements from `time_column` before its start.
+  [[gnu::noinline]] void locate(const Source& rows, const Places& places, int64_t width,
+                                int time_column, int area, const T** to) {
+    with_format<T, kConvertsHalves>(rows.data, rows.format, [&]<class U>(const U* data) {
+      if constexpr (Real<U>) {
+        places.for_each(rows, [=](int row, int64_t offset) { to[row] = data + offset; });
+      } else {
+        T* const copy = at(area);
+        const bool adjacent = places.is_one_run() && rows.inner_stride == width;
+        places.for_each(rows, [&](int row, int64_t offset) {
+          to[row] = copy + row * width + time_column;
+          if (adjacent && row > 0) return;
+          convert<T>(data + offset - time_column, copy + row * width,
+                     adjacent ? places.count * width : width);
+        });
+      }
+    });
+  }
+
+  // Calls fill(pointer) for `count` elements of `out` from `first` on.
+  template <class F>
+  void write(const Destination& out, int64_t first, int64_t count, const F& fill) {
+    const bool staged = out.format != Format::kNative;
+    fill(staged ? at(areas_ - 1) : static_cast<T*>(out.data) + first);
+    if (staged) flush(out, first, count);
+  }
+
+ private:
+  T* at(int area) {
+    if (!memory_) memory_.reset(new T[size_ * areas_]);
+    return memory_.get() + area * size_;
+  }
+  [[gnu::noinline]] void flush(const Destination& out, int64_t first, int64_t count) {
+    with_format<T, kConvertsHalves>(
+        out.data, out.format, [&](auto* data) { convert<T>(at(areas_ - 1), data + first, count); });
+  }
+
+  int64_t size_;
+  int areas_;
+  std::unique_ptr<T[]> memory_;
+};
+
 // Walks a range of rows in blocks and runs the first two passes on each.
 template <class Op, class T, bool Backward>
 struct BlockWalker {
@@ -20,43 +94,57 @@ struct BlockWalker {
   using Block = RowBlock<T, Op::kRows, Pass::kElements>;
   using V = typename Block::V;
 
+  const RowProblem<T>& problem;
+  const int64_t height;
+  Staging<T> staging;
   Block block;
   Frame<V, Op::kRows> frame;
   V sums[Pass::kSums + 1];
   V upstream = 0;  // the scalar, or the time entry
 
-  template <class F>
-  void walk(const RowProblem<T>& problem, const Strided<T>& incoming, Range range, const F& body) {
-    const int64_t row_bytes = problem.dim * Pass::kElements * int64_t{sizeof(T)};
-    const int64_t height = most(1, least(Block::kLanes, kBlockBytes / row_bytes));
-    const bool reads_upstream = Backward && (Op::kOutput == Kind::kScalar ||
-                                             time_columns(Op::kOutput, problem.space_only) > 0);
-    const auto rows_of = [&](int k) { return k < Op::kRows ? problem.rows[k] : incoming; };
+  explicit BlockWalker(const RowProblem<T>& problem)
+      : problem(problem),
+        height(most(1, least(Block::kLanes,
+                             kBlockBytes / (problem.dim * Pass::kElements * int64_t{sizeof(T)})))),
+        staging(height * (problem.dim + 1), Op::kRows + 2) {}
 
+  template <class F>
+  void walk(const RowGradients<T>& grads, Range range, const F& body) {
+    const int upstream_time = time_columns(Op::kOutput, problem.space_only);
     block.dim = problem.dim;
     frame.curv = positive_value(problem.curv);
-    Exact<T> param[Block::kLanes] = {};
-    Exact<T> time[Op::kRows][Block::kLanes] = {};
-    Exact<T> entry[Block::kLanes] = {};
+    frame.param = problem.param.constant;
+    upstream = grads.upstream_constant;
+    const auto lanes_of = [&](const T* const* rows, int at) {
+      Exact<T> values[Block::kLanes] = {};
+      for (int row = 0; row < block.count; ++row) values[row] = rows[row][at];
+      return V::load(values);
+    };
 
-    int64_t outer = range.begin / problem.inner;
-    int64_t inner = range.begin % problem.inner;
+    Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
     for (int64_t first = range.begin; first < range.end; first += height) {
-      block.count = static_cast<int>(least(height, range.end - first));
-      for (int row = 0; row < block.count; ++row) {
-        LF_UNROLL
-        for (int k = 0; k < Pass::kElements; ++k) {
-          block.source[row][k] = row_at(rows_of(k), outer, inner);
-          if (k < Op::kRows && Op::input(k) == Kind::kAmbient)
-            time[k][row] = block.source[row][k][-1];
-        }
-        if constexpr (Op::kHasParam) param[row] = value_at(problem.param, outer, inner);
-        if (reads_upstream) entry[row] = row_at(incoming, outer, inner)[Pass::kUpstream ? -1 : 0];
-        if (++inner == problem.inner) {
-          inner = 0;
-          ++outer;
-        }
+      places.count = block.count = static_cast<int>(least(height, range.end - first));
+      LF_UNROLL
+      for (int k = 0; k < Op::kRows; ++k) {
+        const int time = time_columns(Op::input(k), problem.space_only);
+        staging.locate(problem.rows[k], places, problem.dim + time, time, k, block.source[k]);
+        frame.time[k] = Op::input(k) == Kind::kAmbient ? lanes_of(block.source[k], -1) : V(0);
       }
+      const T* scalars[Block::kLanes];
+      if constexpr (Pass::kUpstream) {
+        staging.locate(grads.upstream, places, problem.dim + upstream_time, upstream_time,
+                       Op::kRows, block.source[Op::kRows]);
+        if (upstream_time > 0) upstream = lanes_of(block.source[Op::kRows], -1);
+      } else if (Backward && grads.upstream.data) {
+        staging.locate(grads.upstream, places, 1, 0, Op::kRows, scalars);
+        upstream = lanes_of(scalars, 0);
+      }
+      if (Op::kHasParam && problem.param.data) {
+        staging.locate(as_source(problem.param), places, 1, 0, 0, scalars);
+        frame.param = lanes_of(scalars, 0);
+      }
+      for (places.inner += block.count; places.inner >= places.wrap; ++places.outer)
+        places.inner -= places.wrap;
 
       if (problem.dim <= Block::kNarrowDim) block.gather_narrow_rows();
       V dots[1 + Pass::kSums];
@@ -66,30 +154,29 @@ struct BlockWalker {
       set_shifts<Op>(frame, anchor_dots);
       if constexpr (Pass::kSums > 0) block.template basis_dots<Pass>(dots, frame.shift, sums);
       Pass::set_gram(frame, sums);
-      frame.param = V::load(param);
-      for (int k = 0; k < Op::kRows; ++k) frame.time[k] = V::load(time[k]);
-      upstream = V::load(entry);
       body(first);
     }
   }
 
-  // Writes the block's rows of a contiguous output, starting at row `first`.
-  void write(T* out, int64_t first, int time_column, const V* weights, V time) const {
+  // Writes the block's rows of an output, starting at row `first`.
+  void write(const Destination& out, int64_t first, int time_column, const V* weights, V time) {
     const int64_t stride = block.dim + time_column;
-    out += first * stride;
-    block.combine(frame.shift, weights, out + time_column, stride);
-    for (int row = 0; time_column > 0 && row < block.count; ++row) out[row * stride] = time[row];
+    staging.write(out, first * stride, block.count * stride, [&](T* to) {
+      block.combine(frame.shift, weights, to + time_column, stride);
+      for (int row = 0; time_column > 0 && row < block.count; ++row) to[row * stride] = time[row];
+    });
   }
 };
 
 template <class Op, class T>
-void forward_range(const RowProblem<T>& problem, T* out, Range range) {
-  BlockWalker<Op, T, false> walker;
+void forward_range(const RowProblem<T>& problem, const Destination& out, Range range) {
+  BlockWalker<Op, T, false> walker(problem);
   walker.walk(
-      problem, {}, range, [&](int64_t first) __attribute__((flatten)) {
+      RowGradients<T>(), range, [&](int64_t first) __attribute__((flatten)) {
         const auto result = Op::apply(walker.frame);
         if constexpr (Op::kOutput == Kind::kScalar) {
-          result.store(out + first, walker.block.count);
+          const int count = walker.block.count;
+          walker.staging.write(out, first, count, [&](T* to) { result.store(to, count); });
         } else {
           const int time = time_columns(Op::kOutput, problem.space_only);
           walker.write(out, first, time, result.space.weight, result.time);
@@ -106,14 +193,14 @@ template <class Op, class T>
 void backward_range(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
   using Walker = BlockWalker<Op, T, true>;
   using Grad = Adjoint<Op, typename Walker::V>;
-  Walker walker;
-  walker.walk(problem, grads.upstream, range, [&](int64_t first) {
+  Walker walker(problem);
+  walker.walk(grads, range, [&](int64_t first) {
     Grad adjoint;
     adjoint.template differentiate<Grad::kVariables>(
         walker.frame, walker.upstream, walker.sums + Walker::Pass::kGramSums, 0, adjoint.partial);
     adjoint.collect(walker.frame);
     for (int k = 0; k < Op::kRows; ++k) {
-      if (!grads.rows[k]) continue;
+      if (!grads.rows[k].data) continue;
       walker.write(grads.rows[k], first, time_columns(Op::input(k), problem.space_only),
                    adjoint.weight[k], adjoint.time[k]);
     }
@@ -134,7 +221,7 @@ void run_op(Context& context, const RowProblem<T>& problem, int64_t cost, const 
 }  // namespace
 
 template <class T>
-void rows(Context& context, const RowProblem<T>& problem, T* out) {
+void rows(Context& context, const RowProblem<T>& problem, Destination out) {
   run_op(context, problem, 2,
          [&]<class Op>(Op, Range range) { forward_range<Op>(problem, out, range); });
 }
@@ -146,7 +233,7 @@ void rows_backward(Context& context, const RowProblem<T>& problem, const RowGrad
   });
 }
 
-template void rows(Context&, const RowProblem<LF_REAL>&, LF_REAL*);
+template void rows(Context&, const RowProblem<LF_REAL>&, Destination);
 template void rows_backward(Context&, const RowProblem<LF_REAL>&, const RowGradients<LF_REAL>&);
 
 }  // namespace lf::inline LF_TARGET

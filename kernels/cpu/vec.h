@@ -190,6 +190,12 @@ struct Vec {
   }
 };
 
+template <Real T>
+Vec<double> rounded_to(Vec<double> x) {
+  using Narrow = typename Register<T, Vec<double>::kLanes>::type;
+  return __builtin_convertvector(__builtin_convertvector(x.raw, Narrow), Vec<double>::Raw);
+}
+
 // One bit per lane.
 template <class T>
 unsigned lane_bits(Mask<T> mask) {
@@ -257,10 +263,14 @@ T sum_lanes(Vec<T> v) {
   return fold_lanes(v, [](Vec<T> a, Vec<T> b) { return a + b; });
 }
 
-// Transposes a square of kLanes vectors in place.
-template <class T>
-[[gnu::always_inline]] inline void transpose(Vec<T>* rows) {
+// Transposes the square of vectors row(0), row(1), ... and stores its first `count` rows.
+template <class T, class F>
+[[gnu::always_inline]] inline void transpose_square(const F& row, int64_t count, T* out,
+                                                    int64_t stride) {
   constexpr int kLanes = Vec<T>::kLanes;
+  Vec<T> rows[kLanes];
+  LF_UNROLL
+  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
   LF_UNROLL
   for (int left = kLanes; left > 1; left /= 2) {
     Vec<T> next[kLanes];
@@ -271,6 +281,10 @@ template <class T>
     }
     LF_UNROLL
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+  LF_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) rows[i].store(out + i * stride);
   }
 }
 

@@ -1,43 +1,130 @@
-// The GPU's table, with its pair engine and rollout step.
+// The GPU's table, with its pair engines and the small kernels around them.
+#include "kernels/cuda/line_engine.cuh"
 #include "kernels/cuda/pair_engine.cuh"
+#include "kernels/cuda/row_kernels.cuh"
 #include "kernels/math/rollout.h"
 #include "kernels/pair/driver.h"
 
 namespace lf {
 inline namespace LF_TARGET {
 
-inline constexpr int kSettleThreads = 128;
-
-// A block to a row.
+// Takes the Euler step in the launch that prepares the rows, a warp to each.
 template <class T>
-__global__ void __launch_bounds__(kSettleThreads) settle_rows(RolloutStep<T> step) {
+struct SteppedRows {
+  RowProblem<T> move;
+  T* state;
+
+  __device__ void operator()() const {
+    apply_to_row<EulerStep, T, true, false>(move, kWarp, {state});
+    __syncwarp();
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kLineThreads, 1)
+    settle_line(Lines<T> lines, RolloutStep<T> step) {
   const int64_t row = blockIdx.x;
   const Settlement<T> settlement(step, row);
-  // Every thread has judged the proposal before any overwrites it.
-  __syncthreads();
+  // After this, no thread reads the proposal.
+  T* const scores = lines.find_gaps(-1);
   if (settlement.restores_state()) {
-    for (int64_t at = thread_index(); at < step.width; at += kSettleThreads) {
-      step.state[row * step.width + at] = step.last_state[row * step.width + at];
+    for (int64_t at = thread_index(); at < settlement.width; at += kLineThreads) {
+      step.state[row * settlement.width + at] = step.last_state[row * settlement.width + at];
     }
   }
+  const Curvature<T> curv = lines.curvature();
   Standing<T> standing;
-  for (int64_t k = thread_index(); k < step.classes; k += kSettleThreads) {
-    standing = standing + settlement.score(k);
+  for (int64_t k = thread_index(); k < lines.columns(); k += kLineThreads) {
+    const T distance = curv.distance(scores[k]);
+    const T score = settlement.score(distance, [k](const T* last) { return last[k]; });
+    scores[k] = score;
+    standing = standing + Standing<T>{distance, score, k};
   }
-  standing = sum_block<kSettleThreads>(standing);
+  standing = sum_block<kLineThreads>(standing);
   if (thread_index() == 0) settlement.close(standing);
 }
 
 template <class T>
-void settle(Context& context, const RolloutStep<T>& step) {
-  launch(context, settle_rows<T>, blocks_for(step.count, 1), kSettleThreads, step);
+void rollout_step(Context& context, const RolloutStep<T>& step) {
+  const auto run = [&](const auto& write_x) {
+    LineEngine<T>(context, step.pairs, {}, step.scores, write_x).for_each_row(settle_line<T>, step);
+  };
+  if (step.move.op == RowOps::index_of<EulerStep>())
+    return run(SteppedRows<T>{step.move, step.state});
+  rows(context, step.move, {step.state});
+  run(GivenRows{});
+}
+
+template <class T>
+void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
+                  const Reduced<T>& reduced, const PairGradients<T>& grads) {
+  if (LineEngine<T>::suits_loss(problem, options)) {
+    reduce_lines<LineEngine<T>>(context, problem, options, reduced, grads);
+  } else {
+    reduce_lines<PairEngine<T>>(context, problem, options, reduced, grads);
+  }
+}
+
+inline constexpr int kBlendItems = 4;
+
+template <class T>
+__global__ void __launch_bounds__(kBlock) blend_parts(Blend<T> blend) {
+  const T factors[] = {factor_value(blend.factors[0]), factor_value(blend.factors[1])};
+  const int64_t first = int64_t{blockIdx.x} * kBlock * kBlendItems + thread_index();
+  LF_UNROLL
+  for (int k = 0; k < kBlendParts; ++k) {
+    const auto& part = blend.parts[k];
+    if (first >= part.size) continue;
+    T values[kBlendItems];
+    LF_UNROLL
+    for (int item = 0; item < kBlendItems; ++item) {
+      const int64_t at = first + item * kBlock;
+      values[item] =
+          at < part.size ? blended(part, factors, [at](const T* term) { return term[at]; }) : 0;
+    }
+    LF_UNROLL
+    for (int item = 0; item < kBlendItems; ++item) {
+      if (first + item * kBlock < part.size) part.out[first + item * kBlock] = values[item];
+    }
+  }
+}
+
+template <class T>
+void blend(Context& context, const Blend<T>& blend) {
+  int64_t longest = 1;
+  for (int k = 0; k < blend.count; ++k) longest = most(longest, blend.parts[k].size);
+  launch(context, blend_parts<T>, blocks_for(longest, kBlock * kBlendItems), kBlock, blend);
+}
+
+// A block to a class. Each warp finds the class's rows by itself, in order.
+template <class T>
+__global__ void __launch_bounds__(kBlock) sum_class(LabelledRows<T> problem) {
+  T* const sums = problem.sums + int64_t{blockIdx.x} * problem.width;
+  for (int64_t at = thread_index(); at < problem.width; at += kBlock) sums[at] = 0;
+  for (int64_t first = 0; first < problem.count; first += kWarp) {
+    const int64_t own = first + lane_index();
+    const bool belongs = own < problem.count && problem.labels[own] == int64_t{blockIdx.x};
+    for (unsigned bits = __ballot_sync(kAllLanes, belongs); bits != 0; bits &= bits - 1) {
+      const T* row = problem.rows + (first + __ffs(static_cast<int>(bits)) - 1) * problem.width;
+      for (int64_t at = thread_index(); at < problem.width; at += kBlock) sums[at] += row[at];
+    }
+  }
+}
+
+template <class T>
+void sum_by_label(Context& context, const LabelledRows<T>& problem) {
+  launch(context, sum_class<T>, blocks_for(problem.classes, 1), kBlock, problem);
 }
 
 }  // namespace LF_TARGET
 
 const Backend& cuda_backend() {
-  static const Backend kBackend{LF_TARGET_NAME, false, make_kernels<PairEngine<float>, float>(),
-                                make_kernels<PairEngine<double>, double>(), &kFlowBackend};
+  static const Backend kBackend{LF_TARGET_NAME,
+                                false,
+                                true,
+                                make_kernels<PairEngine<float>, float>(),
+                                make_kernels<PairEngine<double>, double>(),
+                                &kFlowBackend};
   return kBackend;
 }
 

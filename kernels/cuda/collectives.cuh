@@ -3,6 +3,7 @@
 
 #include "kernels/access.h"
 #include "kernels/cuda/platform.cuh"
+#include "kernels/math/number.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -18,7 +19,9 @@ __device__ inline int64_t warp_in_grid() {
   return int64_t{blockIdx.x} * kWarpsPerBlock + thread_index() / kWarp;
 }
 inline dim3 blocks_for(int64_t count, int64_t per_block) {
-  return {static_cast<unsigned>(ceil_div(count, per_block))};
+  const int64_t blocks = ceil_div(count, per_block);
+  if (blocks > INT32_MAX) throw std::runtime_error("lorentzflow: too many rows for one GPU launch");
+  return {static_cast<unsigned>(blocks)};
 }
 
 // Every lane of each aligned group of `width` gets the group's sum. CUB's WarpReduce fixes the
@@ -28,6 +31,15 @@ __device__ T sum_across(T value, int width = kWarp) {
   LF_UNROLL
   for (int step = kWarp / 2; step > 0; step /= 2) {
     if (step < width) value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+  return value;
+}
+
+template <class T>
+__device__ T least_across(T value) {
+  LF_UNROLL
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    value = smaller(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
 }

@@ -3,76 +3,28 @@
 
 #include <optional>
 
-#include "kernels/cuda/blas.cuh"
+#include "kernels/cuda/engine_base.cuh"
 #include "kernels/cuda/pair_kernels.cuh"
 
 namespace lf::inline LF_TARGET {
 
-template <class F>
-__global__ void __launch_bounds__(kBlock, 1) for_each_index(int64_t first, int64_t count, F body) {
-  const int64_t index = int64_t{blockIdx.x} * kBlock + thread_index();
-  if (index < count) body(first + index);
-}
-
-inline constexpr int kTotalThreads = 1024;
-
-template <class Term, class Finish>
-__global__ void __launch_bounds__(kTotalThreads)
-    sum_terms(int64_t count, Term term, Finish finish) {
-  TwoSums sums{0, 0};
-  for (int64_t index = thread_index(); index < count; index += kTotalThreads) {
-    sums = sums + term(index);
-  }
-  sums = sum_block<kTotalThreads>(sums);
-  if (thread_index() == 0) finish(sums);
-}
-
-// Where a tile's products come from.
-enum class Path { kSharedMemory, kTensorCores, kDoubleGemm };
-
 template <class T>
-Path choose_path(const PairProblem<T>& p, const PairTuning& tuning) {
-  const bool large = p.dim >= tuning.blas_min_dim && least(p.n, p.m) >= tuning.blas_min_side &&
-                     p.batch * p.n * p.m * p.dim >= tuning.blas_min_work;
-  if (!large || (kSingle<T> && !tuning.has_tensor_cores)) return Path::kSharedMemory;
-  return kSingle<T> ? Path::kTensorCores : Path::kDoubleGemm;
-}
+class PairEngine : public EngineBase<T> {
+  using Base = EngineBase<T>;
+  using Base::context_, Base::problem_, Base::tuning_, Base::path_, Base::threshold_,
+      Base::operands_;
+  using Base::stride, Base::split_planes, Base::x_lines, Base::y_lines, Base::entries;
 
-// Relative to an entry's scale; see redo_threshold.
-template <class T>
-double product_error(Path path, int64_t dim) {
-  if (path == Path::kSharedMemory) return blocked_sum_error<T>(dim, kStageDepth<T>);
-  if (path == Path::kDoubleGemm) return blocked_sum_error<T>(dim, dim);
-  // Each term loses what lies 25 bits below the running sum, and the split operands keep 22 bits.
-  return double(least(dim, kTensorRun)) * 0x1p-25 + blocked_sum_error<T>(dim / kTensorRun, dim) +
-         0x1p-21;
-}
-
-template <class T>
-class PairEngine {
  public:
   int64_t row_slots = 1;
   int64_t column_slots = 1;
 
   PairEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options)
-      : context_(context),
-        problem_(problem),
-        tuning_(pair_tuning()),
-        path_(choose_path(problem, tuning_)),
-        threshold_(redo_threshold<T>(product_error<T>(path_, problem.dim), options.strict)),
-        operands_{operand(problem.x, problem.n, options),
-                  operand(problem.y, problem.m, options),
-                  problem.dim,
-                  stride(),
-                  problem.curv,
-                  worth_centring(problem) ? allocate<double>(context, problem.batch * problem.dim)
-                                          : nullptr} {
+      : Base(context, problem, options, choose_path(problem, Path::kSharedMemory),
+             worth_centring(problem)) {
     plan(options);
-    if (operands_.centres) {
-      launch(context, find_centres<T>, blocks_for(problem.batch, 1), kCentreThreads, operands_);
-    }
-    launch(context, prepare_lines<T>,
-           blocks_for(problem.batch * (problem.n + problem.m), kWarpsPerBlock), kBlock, operands_);
+    Base::prepare(GivenRows{});
+    if (largest_.products || options.backward) blas_.emplace(context);
   }
 
   template <class U>
@@ -83,19 +35,11 @@ class PairEngine {
     return data;
   }
 
-  template <class F>
-  void each(int64_t first, int64_t count, const F& body) {
-    launch(context_, for_each_index<F>, blocks_for(count, kBlock), kBlock, first, count, body);
-  }
-
-  template <class Term, class Finish>
-  void total(int64_t count, const Term& term, const Finish& finish) {
-    launch(context_, sum_terms<Term, Finish>, dim3(1), kTotalThreads, count, term, finish);
-  }
-
   template <class Job>
   void sweep(const Job& job) {
     for_each_panel([&](const Panel<T>& panel) { run_tiles(panel, job); });
+    has_products_ = largest_.batches == problem_.batch && largest_.rows == problem_.n &&
+                    largest_.columns == problem_.m;
   }
 
   template <class Weights, class Ready>
@@ -136,29 +80,12 @@ class PairEngine {
 
  private:
   static constexpr int64_t kMaxGridDepth = 65535;
+  // The backward products sum along a side, and on tensor cores their error grows with its length.
+  static constexpr int64_t kMaxPanelSide = 16384;
   // One thread adds up a line's slots.
   static constexpr int64_t kMaxSlots = 256;
 
-  // Tensor cores want rows that start on 16 bytes.
-  int64_t stride() const { return round_up(problem_.dim, 8); }
   int64_t panel_size() const { return largest_.batches * largest_.rows * largest_.stride; }
-
-  SplitPlanes split_planes(int64_t count) const {
-    return {allocate<__nv_bfloat16>(context_, count), allocate<__nv_bfloat16>(context_, count)};
-  }
-
-  Operand<T> operand(const Strided<T>& rows, int64_t count, const PairOptions& options) const {
-    Operand<T> out{Side<T>(context_, rows, problem_.batch, count, count)};
-    const int64_t size = out.side.lines * stride();
-    if (path_ == Path::kTensorCores) {
-      out.tripled = allocate<__half>(context_, 3 * size);
-      out.unscale = allocate<float>(context_, out.side.lines);
-      if (options.backward) out.planes = split_planes(size);
-    } else {
-      out.z = allocate<T>(context_, size);
-    }
-    return out;
-  }
 
   void plan(const PairOptions& options) {
     const int64_t n = problem_.n;
@@ -166,11 +93,13 @@ class PairEngine {
     largest_ = {0, least(problem_.batch, kMaxGridDepth), 0, n, 0, problem_.m, padded, nullptr};
     if (path_ != Path::kSharedMemory || options.backward) {
       const int64_t budget = tuning_.panel_rows * tuning_.panel_columns;
-      largest_.rows = least(n, most(tuning_.panel_rows, budget / padded / kTile * kTile));
-      largest_.stride = least(padded, most(kTile, budget / largest_.rows / kTile * kTile));
+      largest_.rows =
+          least(least(n, kMaxPanelSide), most(tuning_.panel_rows, budget / padded / kTile * kTile));
+      largest_.stride =
+          least(least(padded, kMaxPanelSide), most(kTile, budget / largest_.rows / kTile * kTile));
       largest_.columns = least(problem_.m, largest_.stride);
-      largest_.batches = least(largest_.batches, most(1, budget / (n * padded)));
-      blas_.emplace(context_);
+      const bool whole = largest_.rows == n && largest_.stride == padded;
+      largest_.batches = whole ? least(largest_.batches, most(1, budget / (n * padded))) : 1;
     }
     if (path_ != Path::kSharedMemory) largest_.products = allocate<T>(context_, panel_size());
 
@@ -199,37 +128,13 @@ class PairEngine {
     }
   }
 
-  // A panel's lines of x, or of y, within an operand whose rows are `width` long.
-  template <class U>
-  Matrix<U> x_lines(const Panel<T>& panel, U* data, int64_t width) const {
-    return {data + (panel.first_batch * problem_.n + panel.first_row) * width, width,
-            problem_.n * width};
-  }
-  template <class U>
-  Matrix<U> y_lines(const Panel<T>& panel, U* data, int64_t width, bool transposed = false) const {
-    return {data + (panel.first_batch * problem_.m + panel.first_column) * width, width,
-            problem_.m * width, transposed};
-  }
-  template <class U>
-  static Matrix<U> entries(const Panel<T>& panel, U* data, bool transposed = false) {
-    return {data, panel.stride, panel.rows * panel.stride, transposed};
-  }
-
   template <class Job>
   void run_tiles(const Panel<T>& panel, const Job& job) const {
-    const auto multiply = [&](auto* x, auto* y, int64_t width, int64_t depth, bool accumulate) {
-      blas_->multiply({panel.batches, panel.rows, panel.columns, depth}, x_lines(panel, x, width),
-                      y_lines(panel, y, width, true), entries(panel, panel.products), accumulate);
-    };
-    if (path_ == Path::kDoubleGemm)
-      multiply(operands_.x.z, operands_.y.z, stride(), stride(), false);
-    for (int64_t at = 0; path_ == Path::kTensorCores && at < stride(); at += kTensorRun) {
-      multiply(operands_.x.tripled + 3 * at, operands_.y.tripled + 3 * at, 3 * stride(),
-               3 * least(kTensorRun, stride() - at), at > 0);
-    }
+    if (panel.products && !has_products_) Base::multiply(*blas_, panel);
     const dim3 grid(static_cast<unsigned>(row_slots), static_cast<unsigned>(column_slots),
                     static_cast<unsigned>(panel.batches));
-    launch(context_, walk_panel<T, Job>, grid, kBlock, operands_, panel, threshold_, job);
+    launch(context_, panel.products ? walk_panel<T, Job, true> : walk_panel<T, Job, false>, grid,
+           kBlock, operands_, panel, threshold_, job);
   }
 
   PullPanel<T> pull_panel() const {
@@ -286,14 +191,9 @@ class PairEngine {
            sums, products, first_line, count, out, space_only ? 0 : 1);
   }
 
-  Context& context_;
-  const PairProblem<T> problem_;
-  const PairTuning tuning_;
-  const Path path_;
-  const T threshold_;
-  const PairOperands<T> operands_;
   Panel<T> largest_{};
   std::optional<Blas> blas_;
+  bool has_products_ = false;  // a sweep has left the only panel's products for `pull`
 };
 
 }  // namespace lf::inline LF_TARGET

@@ -18,7 +18,7 @@ struct Nothing {
 
 template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const StoreJob<T>& job, double&) {
-  tile.for_each_entry(NoColumn{}, [&](const Entry<T>& entry) {
+  tile.for_each_entry(NoColumn{}, [&](const TileEntry<T>& entry) {
     if (!entry.valid) return;
     job.out[tile.in_matrix(entry.i, entry.j)] = job.value == PairValue::kDistance
                                                     ? tile.curv.distance(entry.gap)
@@ -28,10 +28,10 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const StoreJob<
 
 template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const AngleJob<T>& job, double&) {
-  tile.for_each_product([&](Entry<T>& entry, const PairTerms<T>& pair, T product) {
+  tile.for_each_product([&](TileEntry<T>& entry, const PairTerms<T>& pair, T product) {
     AngleTerms<T> terms(entry.x, entry.y, pair.scale - product);
     entry.redone = entry.valid && terms.cancelled(pair.scale, tile.threshold);
-    const T exact = tile.exact_angular(entry, terms.flipped());
+    const T exact = tile.entries().exact_angular(entry, terms.flipped());
     if (entry.redone) terms.redo(exact);
     if (entry.valid) job.out[tile.in_matrix(entry.i, entry.j)] = terms.angle(entry.x, entry.y);
   });
@@ -39,7 +39,7 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const AngleJob<
 
 template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const SelectJob<T>& job, double&) {
-  tile.for_each_entry(NoColumn{}, [&](const Entry<T>& entry) {
+  tile.for_each_entry(NoColumn{}, [&](const TileEntry<T>& entry) {
     if (entry.valid) tile.set(entry.i, entry.j, job.key(tile.curv.distance(entry.gap)));
   });
   tile.for_each_line(
@@ -58,11 +58,13 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const SelectJob
 template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const SoftminJob<T>& job,
                                             double&) {
-  const auto target = [&](int i) { return target_of(job.contrast, tile.x_line(i), tile.row(i)); };
-  tile.for_each_entry(target, [&](const Entry<T>& entry) {
+  const auto& targets =
+      tile.per_row([&](int i) { return target_of(job.contrast, tile.x_line(i), tile.row(i)); });
+  const auto target = [&](int i) { return targets.get(i); };
+  tile.for_each_entry(target, [&](const TileEntry<T>& entry) {
     if (!entry.valid) return;
     const T growth = tile.curv.growth(entry.gap);
-    const bool is_target = entry.redone && target(entry.i) == tile.column(entry.j);
+    const bool is_target = entry.redone && target(entry.i) == entry.column;
     if (is_target) job.target_growth[tile.x_line(entry.i)] = growth;
     tile.set(entry.i, entry.j, is_target ? T(kSkipped) : growth);
   });
@@ -110,16 +112,17 @@ template <class T, class Weights>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T, Weights>& job,
                                             double& bend) {
   __shared__ SharedArray<unsigned, 2 * kTile> marks;
+  const auto& weights =
+      tile.per_row([&](int i) { return job.weights.row(tile.batch, tile.row(i), tile.curv); });
   T tile_bend = 0;
-  tile.for_each_entry(NoColumn{}, [&](const Entry<T>& entry) {
+  tile.for_each_entry(NoColumn{}, [&](const TileEntry<T>& entry) {
     const unsigned redone = __ballot_sync(kAllLanes, entry.redone);
     if (lane_index() == 0) marks.set(2 * entry.i + entry.j / kWarp, redone);
     if (!entry.valid) return;
     const T sinh_length = tile.curv.sinh_length(entry.gap);
     const T distance = job.bends ? tile.curv.distance(entry.gap, sinh_length) : T(0);
-    const T weight = job.weights.row(tile.batch, tile.row(entry.i), tile.curv)
-                         .weight(ColumnCursor<T>{tile.column(entry.j)},
-                                 tile.curv.growth(entry.gap, sinh_length));
+    const T weight = weights.get(entry.i).weight(ColumnCursor<T>{entry.column},
+                                                 tile.curv.growth(entry.gap, sinh_length));
     const Pull<T> pull = pull_of<Weights::kValue>(tile.curv, entry.x, entry.y, entry.gap,
                                                   sinh_length, distance, weight);
     tile_bend += pull.bend;
@@ -136,20 +139,18 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T
   bend += tile_bend;
 
   // The slope is odd, so a column sums it with the sides swapped.
-  const auto sum_line = [&](const Side<T>& own, const Side<T>& other, const LineSums<T>& sums,
-                            int64_t slot, int64_t line, int64_t first_other, int count,
-                            std::uint64_t redone, const auto& read) {
-    const Polar<T> polar = own.polar(line);
+  const auto sum_line = [&](const LineSums<T>& sums, int64_t at, const Polar<T>& polar, int count,
+                            std::uint64_t redone, const auto& read, const auto& other) {
     T angular = 0;
     T radial = 0;
     for (int k = 0; k < count; ++k) {
       const T pull = read(k);
-      const Polar<T> across = other.polar(first_other + k);
+      const Polar<T> across = other(k);
       angular += (redone >> k & 1) != 0 ? T(0) : pull * across[kNorm];
       radial += pull == 0 ? T(0) : pull * PairTerms<T>(polar, across).slope;
     }
-    sums.angular[slot * own.lines + line] += angular;
-    sums.radial[slot * own.lines + line] += radial;
+    sums.angular[at] += angular;
+    sums.radial[at] += radial;
   };
   const Panel<T>& panel = tile.panel;
   const Side<T>& x = tile.operands.x.side;
@@ -162,8 +163,9 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T
                                                             << kWarp;
         job.out.row_marks[(batch * panel.rows + tile.top + i) * ceil_div(panel.columns, kTile) +
                           tile.left / kTile] = redone;
-        sum_line(x, y, job.x, blockIdx.x, tile.x_line(i), tile.y_line(0), tile.columns, redone,
-                 [&](int j) { return tile.get(i, j); });
+        sum_line(
+            job.x, blockIdx.x * x.lines + tile.x_line(i), tile.x_polar(i), tile.columns, redone,
+            [&](int j) { return tile.get(i, j); }, [&](int j) { return tile.y_polar(j); });
       },
       [&](int j) {
         if (!job.y.angular) return;
@@ -173,20 +175,34 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T
         }
         job.out.column_marks[(batch * panel.columns + tile.left + j) * ceil_div(panel.rows, kTile) +
                              tile.top / kTile] = redone;
-        sum_line(y, x, job.y, blockIdx.y, tile.y_line(j), tile.x_line(0), tile.rows, redone,
-                 [&](int i) { return tile.get(i, j); });
+        sum_line(
+            job.y, blockIdx.y * y.lines + tile.y_line(j), tile.y_polar(j), tile.rows, redone,
+            [&](int i) { return tile.get(i, j); }, [&](int i) { return tile.x_polar(i); });
       });
 }
 
-template <class T, class Job>
-__global__ void __launch_bounds__(kBlock, 1)
+// As many blocks to a multiprocessor as fit without spilling registers.
+template <class T, bool FromPanel>
+inline constexpr int kResidentTiles = !kSingle<T> ? 1
+                                      : FromPanel ? 3
+                                                  : 2;
+
+template <class T, class Job, bool FromPanel>
+__global__ void __launch_bounds__(kBlock, kResidentTiles<T, FromPanel>)
     walk_panel(PairOperands<T> operands, Panel<T> panel, T threshold, Job job) {
   __shared__ typename Tile<T>::Values values;
-  Tile<T> tile{operands,  panel,
-               values,    Curvature<T>(positive_value(operands.curv)),
-               threshold, panel.first_batch + blockIdx.z,
-               0,         0,
-               0,         0};
+  __shared__ typename Tile<T>::Polars polars;
+  Tile<T> tile{operands,
+               panel,
+               values,
+               polars,
+               Curvature<T>(positive_value(operands.curv)),
+               threshold,
+               panel.first_batch + blockIdx.z,
+               0,
+               0,
+               0,
+               0};
   double bend = 0;
   for (tile.top = int64_t{kTile} * blockIdx.y; tile.top < panel.rows;
        tile.top += int64_t{kTile} * gridDim.y) {
@@ -194,7 +210,7 @@ __global__ void __launch_bounds__(kBlock, 1)
     for (tile.left = int64_t{kTile} * blockIdx.x; tile.left < panel.columns;
          tile.left += int64_t{kTile} * gridDim.x) {
       tile.columns = static_cast<int>(least(kTile, panel.columns - tile.left));
-      tile.load_products();
+      tile.template load<FromPanel>();
       finish_tile(tile, job, bend);
       __syncthreads();
     }

@@ -11,6 +11,10 @@ namespace lf::inline LF_TARGET {
 // call covers at most this many components; calls are added up with proper rounding.
 inline constexpr int64_t kTensorRun = 1024;
 
+// Components that the tile kernel stages at a time, which is also the length of a run of its sums.
+template <class T>
+inline constexpr int kStageDepth = kSingle<T> ? 32 : 8;
+
 // A value as the sum of two bfloat16, in two planes. That is 16 bits over the whole range of float,
 // so weights of any size need no scaling.
 struct SplitPlanes {
@@ -34,6 +38,9 @@ struct Operand {
   __half* tripled = nullptr;
   float* unscale = nullptr;  // the power of two that `tripled` was divided by
   SplitPlanes planes{};      // (lines, stride), for the backward products
+
+  // What a product from cuBLAS is multiplied by.
+  __device__ T scale_of(int64_t line) const { return unscale ? unscale[line] : 1; }
 };
 
 template <class T>
@@ -48,6 +55,19 @@ struct PairOperands {
   __device__ double centre(int64_t batch, int64_t at) const {
     return centres ? centres[batch * dim + at] : 0.0;
   }
+};
+
+// The part of the problem that one launch covers: whole batch entries, or a rectangle of one.
+template <class T>
+struct Panel {
+  int64_t first_batch;
+  int64_t batches;
+  int64_t first_row;
+  int64_t rows;
+  int64_t first_column;
+  int64_t columns;
+  int64_t stride;  // of buffers shaped (batches, rows, stride)
+  T* products;     // from cuBLAS; null if the tiles form their own
 };
 
 inline constexpr int kCentreThreads = 512;
@@ -99,27 +119,31 @@ __device__ void prepare_line(const PairOperands<T>& operands, const Operand<T>& 
   for (int64_t at = lane_index(); at < dim; at += kWarp) {
     const double element = row[at];
     squares += element * element;
-    key += element * key_weight(at);
+    if (operands.centres) key += element * key_weight(at);
   }
   squares = sum_across(squares);
-  key = sum_across(key);
+  // A problem too small to centre is too small to gain from keys.
+  key = operands.centres ? sum_across(key) : NAN;
   const bool usable = usable_row<T>(squares);
-  const double norm = usable ? sqrt(squares) : 0;
+  const double norm = row_norm<T>(squares);
   const auto z_at = [&](int64_t at) {
-    return usable && at < dim ? row[at] - norm * operands.centre(batch, at) : 0.0;
+    return norm > 0 && at < dim ? row[at] - norm * operands.centre(batch, at) : 0.0;
   };
 
-  double squared_z = 0;
-  for (int64_t at = lane_index(); at < stride; at += kWarp) {
-    const double element = z_at(at);
-    squared_z += element * element;
-    if (operand.z) operand.z[line * stride + at] = T(element);
-    if (operand.planes.high) operand.planes.set(line * stride + at, float(element));
+  double squared_z = squares;
+  if (operand.z || operand.tripled) {
+    squared_z = 0;
+    for (int64_t at = lane_index(); at < stride; at += kWarp) {
+      const double element = z_at(at);
+      squared_z += element * element;
+      if (operand.z) operand.z[line * stride + at] = T(element);
+      if (operand.planes.high) operand.planes.set(line * stride + at, float(element));
+    }
+    squared_z = sum_across(squared_z);
   }
-  squared_z = sum_across(squared_z);
   if (lane_index() == 0) {
-    side.set(line, norm,
-             make_polar<T>(usable, norm, squared_z, key, positive_value(operands.curv)));
+    side.set(line, make_polar<T>(usable, norm, squared_z, key, positive_value(operands.curv)),
+             []<class U>(double value, U* at) { *at = U(value); });
   }
   if (!operand.tripled) return;
 
@@ -140,11 +164,19 @@ __device__ void prepare_line(const PairOperands<T>& operands, const Operand<T>& 
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kBlock, 1) prepare_lines(PairOperands<T> operands) {
+// The rows of x are in memory already.
+struct GivenRows {
+  __device__ void operator()() const {}
+};
+
+// `write_x()` has each warp write its row of x first.
+template <class T, class WriteX>
+__global__ void __launch_bounds__(kBlock, 1)
+    prepare_lines(PairOperands<T> operands, WriteX write_x) {
   const int64_t line = warp_in_grid();
   const int64_t x_lines = operands.x.side.lines;
   if (line < x_lines) {
+    write_x();
     prepare_line(operands, operands.x, line, true);
   } else if (line - x_lines < operands.y.side.lines) {
     prepare_line(operands, operands.y, line - x_lines, false);

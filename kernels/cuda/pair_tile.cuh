@@ -2,57 +2,35 @@
 // from a cuBLAS panel, and their conversion to gaps.
 #pragma once
 
-#include "kernels/cuda/pair_operands.cuh"
+#include <algorithm>
+
+#include "kernels/cuda/pair_entries.cuh"
 
 namespace lf::inline LF_TARGET {
 
 inline constexpr int kTile = 64;
 // The odd stride lets a thread walk a row or a column without bank conflicts.
 inline constexpr int kTileStride = kTile + 1;
-// Components staged at a time, which is also the length of a run of the sum.
-template <class T>
-inline constexpr int kStageDepth = kSingle<T> ? 32 : 8;
-// Up to this width a thread redoes its own entry; beyond it the warp shares the work.
-inline constexpr int kSoloRedoDim = 16;
-
-// The part of the problem that one launch covers: whole batch entries, or a rectangle of one.
-template <class T>
-struct Panel {
-  int64_t first_batch;
-  int64_t batches;
-  int64_t first_row;
-  int64_t rows;
-  int64_t first_column;
-  int64_t columns;
-  int64_t stride;  // of buffers shaped (batches, rows, stride)
-  T* products;     // from cuBLAS; null if the tiles form their own
-};
 
 template <class T>
-struct ColumnCursor {
-  int64_t column;
-  __device__ T load(const T* row) const { return row[column]; }
-  __device__ bool is(int64_t index) const { return index == column; }
-};
-
-template <class T>
-struct Entry {
+struct TileEntry : Entry<T> {
   int i;
   int j;
-  bool valid;  // inside the problem; other threads only keep the warp whole
-  bool redone;
-  T gap;
-  Polar<T> x;
-  Polar<T> y;
 };
 
 template <class T>
 struct Tile {
-  using Values = SharedArray<T, kTile * kTileStride>;
+  static constexpr int kSquare = 4;
+  static constexpr int kStageStride = kTile + kSquare;
+  static constexpr int kStage = kStageDepth<T> * kStageStride;
+  // Holds a stage of x and one of y until the products are known.
+  using Values = SharedArray<T, std::max(kTile* kTileStride, 2 * kStage)>;
+  using Polars = SharedArray<Polar<T>, 2 * kTile>;  // the rows', then the columns'
 
   const PairOperands<T>& operands;
   const Panel<T>& panel;
   Values& values;
+  Polars& polars;
   Curvature<T> curv;
   T threshold;
   int64_t batch;
@@ -74,8 +52,14 @@ struct Tile {
   __device__ T get(int i, int j) const { return values.get(i * kTileStride + j); }
   __device__ void set(int i, int j, T value) const { values.set(i * kTileStride + j, value); }
 
-  __device__ __forceinline__ void load_products() const {
-    if (panel.products) {
+  __device__ Polar<T> x_polar(int i) const { return polars.get(i); }
+  __device__ Polar<T> y_polar(int j) const { return polars.get(kTile + j); }
+
+  template <bool FromPanel>
+  __device__ __forceinline__ void load() const {
+    for_lines([&](int i) { polars.set(i, operands.x.side.polar(x_line(i))); },
+              [&](int j) { polars.set(kTile + j, operands.y.side.polar(y_line(j))); });
+    if constexpr (FromPanel) {
       read_panel();
     } else {
       multiply_operands();
@@ -83,16 +67,28 @@ struct Tile {
     __syncthreads();
   }
 
+  // make(i) for each row, in shared memory, so that no entry waits for a load.
+  template <class F>
+  __device__ __forceinline__ const auto& per_row(const F& make) const {
+    __shared__ SharedArray<decltype(make(0)), kTile> made;
+    if (thread_index() < rows) made.set(thread_index(), make(thread_index()));
+    __syncthreads();
+    return made;
+  }
+
   // Calls body(entry, terms, product) for each of this thread's entries. A warp takes half a row at
   // a time, with all of its lanes.
   template <class F>
   __device__ __forceinline__ void for_each_product(const F& body) const {
-    Entry<T> entry;
+    TileEntry<T> entry;
     entry.j = thread_index() % kTile;
+    entry.column = column(entry.j);
     entry.valid = entry.j < columns;
-    entry.y = operands.y.side.polar(y_line(entry.valid ? entry.j : 0));
+    entry.y = y_polar(entry.valid ? entry.j : 0);
+    LF_KEEP_LOOP
     for (entry.i = thread_index() / kTile; entry.i < rows; entry.i += kBlock / kTile) {
-      entry.x = operands.x.side.polar(x_line(entry.i));
+      entry.row = row(entry.i);
+      entry.x = x_polar(entry.i);
       body(entry, PairTerms<T>(entry.x, entry.y), entry.valid ? get(entry.i, entry.j) : T(0));
     }
   }
@@ -100,84 +96,55 @@ struct Tile {
   // Calls body(entry) with each gap. forced(i) is the column of row i that must be redone, if any.
   template <class Forced, class F>
   __device__ __forceinline__ void for_each_entry(const Forced& forced, const F& body) const {
-    for_each_product([&](Entry<T>& entry, const PairTerms<T>& terms, T product) {
-      entry.gap = terms.gap(product);
-      entry.redone = entry.valid && entry.gap < threshold * terms.scale;
-      if (entry.redone && same_row(operands.x.side.polar(x_line(entry.i)), entry.y)) {
-        entry.redone = false;
-        entry.gap = 0;
-      }
-      entry.redone |= entry.valid && forced(entry.i) == column(entry.j);
-      const T angular = exact_angular(entry, false);
-      if (entry.redone) entry.gap = terms.radial + angular;
+    for_each_product([&](TileEntry<T>& entry, const PairTerms<T>& terms, T product) {
+      entries().set_gap(entry, terms, product, forced(entry.i) == entry.column);
       body(entry);
     });
   }
 
-  // The angular term of a redone entry. The whole warp must call this.
-  __device__ __forceinline__ T exact_angular(const Entry<T>& entry, bool flipped) const {
-    if (operands.dim <= kSoloRedoDim) {
-      return entry.redone ? angular_of(entry.i, entry.j, flipped, false) : 0;
-    }
-    T own = 0;
-    for (unsigned bits = __ballot_sync(kAllLanes, entry.redone); bits != 0; bits &= bits - 1) {
-      const int owner = __ffs(static_cast<int>(bits)) - 1;
-      const int j = entry.j - lane_index() + owner;
-      const bool owner_flipped = __shfl_sync(kAllLanes, int{flipped}, owner) != 0;
-      const T angular = angular_of(entry.i, j, owner_flipped, true);
-      if (owner == lane_index()) own = angular;
-    }
-    return own;
-  }
+  __device__ Entries<T> entries() const { return {operands, curv.value, threshold, batch}; }
 
-  // Threads 0..63 take a row each, and 64..127 a column each.
+  // Once every entry is done.
   template <class OfRow, class OfColumn>
   __device__ __forceinline__ void for_each_line(const OfRow& of_row,
                                                 const OfColumn& of_column) const {
     __syncthreads();
+    for_lines(of_row, of_column);
+  }
+
+ private:
+  // Threads 0..63 take a row each, and 64..127 a column each.
+  template <class OfRow, class OfColumn>
+  __device__ __forceinline__ void for_lines(const OfRow& of_row, const OfColumn& of_column) const {
     const int thread = thread_index();
     if (thread < rows) of_row(thread);
     if (thread >= kTile && thread - kTile < columns) of_column(thread - kTile);
   }
 
- private:
-  // By one thread, or by the whole warp.
-  __device__ T angular_of(int i, int j, bool flipped, bool by_warp) const {
-    const Chord<T> chord(operands.x.side.norm[x_line(i)], operands.y.side.norm[y_line(j)],
-                         curv.value, flipped);
-    const T* x = row_at(operands.x.side.source, batch, row(i));
-    const T* y = row_at(operands.y.side.source, batch, column(j));
-    T squares = 0;
-    for (int64_t at = by_warp ? lane_index() : 0; at < operands.dim; at += by_warp ? kWarp : 1) {
-      const T element = chord.element(x[at], y[at]);
-      squares = fma(element, element, squares);
-    }
-    return chord.angular(by_warp ? sum_across(squares) : squares);
-  }
-
+  // Rows past the end repeat the last: with no branch between them, the loads overlap.
   __device__ __forceinline__ void read_panel() const {
+    constexpr int kRowsAtOnce = kBlock / kTile;
     const int j = thread_index() % kTile;
     if (j >= columns) return;
-    const float* x_unscale = operands.x.unscale;
-    const T y_unscale = x_unscale ? operands.y.unscale[y_line(j)] : 1;
-    LF_UNROLL
-    for (int step = 0; step < kTile; step += kBlock / kTile) {
-      const int i = step + thread_index() / kTile;
-      if (i >= rows) continue;
-      set(i, j,
-          panel.products[in_panel(i, j)] * (x_unscale ? x_unscale[x_line(i)] : 1) * y_unscale);
+    const T* products = panel.products + in_panel(0, j);
+    const int stride = static_cast<int>(panel.stride);
+    const float* x_unscale = kSingle<T> ? operands.x.unscale + x_line(0) : nullptr;
+    const T y_unscale = kSingle<T> ? operands.y.unscale[y_line(j)] : 1;
+    LF_KEEP_LOOP
+    for (int first = thread_index() / kTile; first < rows; first += kTile / 2) {
+      LF_UNROLL
+      for (int step = 0; step < kTile / 2; step += kRowsAtOnce) {
+        const int i = first + step < rows ? first + step : rows - 1;
+        set(first + step, j, products[i * stride] * (kSingle<T> ? x_unscale[i] : 1) * y_unscale);
+      }
     }
   }
 
   // Each thread sums a 4×4 square. The next stage is fetched while this one is multiplied.
   __device__ __forceinline__ void multiply_operands() const {
     constexpr int kDepth = kStageDepth<T>;
-    constexpr int kSquare = 4;
-    constexpr int kStageStride = kTile + kSquare;
     constexpr int kLinesAtOnce = kBlock / kDepth;
     constexpr int kFetches = kTile / kLinesAtOnce;
-    __shared__ SharedArray<T, kDepth * kStageStride> x_stage;
-    __shared__ SharedArray<T, kDepth * kStageStride> y_stage;
 
     const int own_k = thread_index() % kDepth;
     const int own_line = thread_index() / kDepth;
@@ -203,8 +170,8 @@ struct Tile {
     for (int64_t first = 0; first < operands.dim; first += kDepth) {
       LF_UNROLL
       for (int f = 0; f < kFetches; ++f) {
-        x_stage.set(own_k * kStageStride + own_line + f * kLinesAtOnce, x_next[f]);
-        y_stage.set(own_k * kStageStride + own_line + f * kLinesAtOnce, y_next[f]);
+        values.set(own_k * kStageStride + own_line + f * kLinesAtOnce, x_next[f]);
+        values.set(kStage + own_k * kStageStride + own_line + f * kLinesAtOnce, y_next[f]);
       }
       __syncthreads();
       fetch(first + kDepth);
@@ -216,8 +183,8 @@ struct Tile {
           T y[kSquare];
           LF_UNROLL
           for (int a = 0; a < kSquare; ++a) {
-            x[a] = x_stage.get(k * kStageStride + i + a);
-            y[a] = y_stage.get(k * kStageStride + j + a);
+            x[a] = values.get(k * kStageStride + i + a);
+            y[a] = values.get(kStage + k * kStageStride + j + a);
           }
           LF_UNROLL
           for (int a = 0; a < kSquare * kSquare; ++a) {

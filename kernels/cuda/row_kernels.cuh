@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/collectives.cuh"
+#include "kernels/cuda/halves.cuh"
 #include "kernels/math/row_steps.h"
 
 namespace lf::inline LF_TARGET {
@@ -32,7 +33,8 @@ int group_width(int64_t dim) {
   return width;
 }
 
-template <class Op, class T, bool LongRows, bool Backward>
+// Without `Halves`, every format is native and costs no branch.
+template <class Op, class T, bool LongRows, bool Halves, bool Backward>
 struct RowGroup {
   static constexpr int kItems = kHeld<T, LongRows>;
   using Pass = SecondPass<Op, Backward>;
@@ -46,14 +48,14 @@ struct RowGroup {
   int remaining;  // from there to the end of what is held
   int64_t row;
   bool stores;  // groups past the last row repeat it, to take part in barriers
-  const T* source[kElements];
+  Cells<T, Halves> source[kElements];
   T held[kItems][kElements];
   Frame<T, kRows> frame;
   T sums[Pass::kSums + 1];
   T upstream;  // the scalar, or the time entry
 
   // Runs the first two passes.
-  __device__ __forceinline__ RowGroup(const RowProblem<T>& problem, const Strided<T>& incoming,
+  __device__ __forceinline__ RowGroup(const RowProblem<T>& problem, const Source& incoming,
                                       int group_width)
       : width(group_width),
         lane(thread_index() & (width - 1)),
@@ -68,11 +70,19 @@ struct RowGroup {
     const int64_t inner = row - outer * problem.inner;
 
     LF_UNROLL
-    for (int k = 0; k < kRows; ++k) source[k] = row_at(problem.rows[k], outer, inner) + first;
-    if constexpr (Pass::kUpstream) source[kRows] = row_at(incoming, outer, inner) + first;
+    for (int k = 0; k < kElements; ++k) {
+      const Source& rows = k < kRows ? problem.rows[k] : incoming;
+      source[k] = {rows, offset_of(rows, outer, inner) + first};
+    }
+    // Every load is issued before the first is converted.
     for_held([&](int item, int at) {
       LF_UNROLL
-      for (int k = 0; k < kElements; ++k) held[item][k] = at < remaining ? source[k][at] : T(0);
+      for (int k = 0; k < kElements; ++k)
+        held[item][k] = at < remaining ? source[k].fetch(at) : T(0);
+    });
+    for_held([&](int item, int) {
+      LF_UNROLL
+      for (int k = 0; k < kElements; ++k) held[item][k] = source[k].widen(held[item][k]);
     });
     LF_UNROLL
     for (int k = 0; k < kRows; ++k) {
@@ -81,8 +91,10 @@ struct RowGroup {
     frame.curv = positive_value(problem.curv);
     frame.param = Op::kHasParam ? value_at(problem.param, outer, inner) : T(0);
     upstream = 0;
-    if (Backward && (!Pass::kUpstream || time_columns(Op::kOutput, problem.space_only) > 0)) {
-      upstream = row_at(incoming, outer, inner)[Pass::kUpstream ? -1 : 0];
+    if constexpr (Pass::kUpstream) {
+      if (time_columns(Op::kOutput, problem.space_only) > 0) upstream = source[kRows][-1 - first];
+    } else if (Backward && incoming.data) {
+      upstream = Cells<T, Halves>(incoming, offset_of(incoming, outer, inner))[0];
     }
 
     T dots[kRows] = {};
@@ -103,18 +115,23 @@ struct RowGroup {
     }
   }
 
-  __device__ __forceinline__ void write_scalar(T* out, T value) const {
-    if (out && stores && lane == 0) out[row] = value;
+  __device__ __forceinline__ void write_scalar(const Destination& out, T value) const {
+    if (!out.data || !stores || lane != 0) return;
+    with_format<T, Halves>(out.data, out.format, [&](auto* to) { store_rounded(value, to + row); });
   }
 
-  __device__ __forceinline__ void write_row(T* out, int time_column, const T* weights,
-                                            T time) const {
-    if (!out || !stores) return;
-    out += row * (dim + time_column) + time_column;
-    if (time_column > 0 && lane == 0) out[-1] = time;
-    out += first;
-    for_each<true>(
-        [&](const T* basis, auto at) { out[at] = weighted_sum<kElements>(weights, basis); });
+  // `skipped` rows of `out` come before the problem's first.
+  __device__ __forceinline__ void write_row(const Destination& out, int time_column,
+                                            const T* weights, T time, int64_t skipped = 0) const {
+    if (!out.data || !stores) return;
+    with_format<T, Halves>(out.data, out.format, [&](auto* to) {
+      to += (skipped + row) * (dim + time_column) + time_column;
+      if (time_column > 0 && lane == 0) store_rounded(time, to - 1);
+      to += first;
+      for_each<true, true>([&](const T* basis, auto at) {
+        store_rounded(weighted_sum<kElements>(weights, basis), to + at);
+      });
+    });
   }
 
  private:
@@ -129,11 +146,12 @@ struct RowGroup {
   }
   __device__ int spacing() const { return LongRows ? kWarp : width; }
 
-  // Calls body(elements, offset from `first`) for this thread's share of the row.
-  template <bool InBasis, class F>
+  // Calls body(elements, offset from `first`) for this thread's share of the row. Sums take the
+  // zeros past its end too: given a guard, nvcc waits for the first load before issuing the rest.
+  template <bool InBasis, bool Guarded = false, class F>
   __device__ __forceinline__ void for_each(const F& body) const {
     for_held([&](int item, int at) {
-      if (at < remaining) body(held[item], at);
+      if (!Guarded || at < remaining) body(held[item], at);
     });
     if constexpr (LongRows) {
       LF_KEEP_LOOP
@@ -175,9 +193,10 @@ struct RowGroup {
   }
 };
 
-template <class Op, class T, bool LongRows>
-__global__ void __launch_bounds__(kBlock, 1) row_forward(RowProblem<T> problem, int width, T* out) {
-  const RowGroup<Op, T, LongRows, false> group(problem, {}, width);
+template <class Op, class T, bool LongRows, bool Halves>
+__device__ __forceinline__ void apply_to_row(const RowProblem<T>& problem, int width,
+                                             const Destination& out) {
+  const RowGroup<Op, T, LongRows, Halves, false> group(problem, {}, width);
   const auto result = Op::apply(group.frame);
   if constexpr (Op::kOutput == Kind::kScalar) {
     group.write_scalar(out, result);
@@ -186,25 +205,30 @@ __global__ void __launch_bounds__(kBlock, 1) row_forward(RowProblem<T> problem, 
     group.write_row(out, time, result.space.weight, result.time);
     if constexpr (Op::kResults == 2) {
       const auto second = Op::apply_second(group.frame);
-      group.write_row(out + problem.outer * problem.inner * (problem.dim + time), time,
-                      second.space.weight, second.time);
+      group.write_row(out, time, second.space.weight, second.time, problem.outer * problem.inner);
     }
   }
 }
 
-template <class Op, class T, bool LongRows>
+template <class Op, class T, bool LongRows, bool Halves>
+__global__ void __launch_bounds__(kBlock, 1)
+    row_forward(RowProblem<T> problem, int width, Destination out) {
+  apply_to_row<Op, T, LongRows, Halves>(problem, width, out);
+}
+
+template <class Op, class T, bool LongRows, bool Halves>
 __global__ void __launch_bounds__(kBlock, 1)
     row_backward(RowProblem<T> problem, int width, RowGradients<T> grads) {
-  using Group = RowGroup<Op, T, LongRows, true>;
+  using Group = RowGroup<Op, T, LongRows, Halves, true>;
   using Grad = Adjoint<Op, T>;
   const Group group(problem, grads.upstream, width);
+  const T upstream = grads.upstream.data ? group.upstream : grads.upstream_constant;
 
   Grad adjoint{};
   const int team = !LongRows && width < kDerivativeLanes ? width : kDerivativeLanes;
   for (int first = 0; first < Grad::kVariables; first += team) {
     T own;
-    adjoint.template differentiate<1>(group.frame, group.upstream,
-                                      group.sums + Group::Pass::kGramSums,
+    adjoint.template differentiate<1>(group.frame, upstream, group.sums + Group::Pass::kGramSums,
                                       first + (group.lane & (team - 1)), &own);
     LF_UNROLL
     for (int k = 0; k < Grad::kVariables; ++k) {
@@ -220,8 +244,8 @@ __global__ void __launch_bounds__(kBlock, 1)
     group.write_row(grads.rows[k], time_columns(Op::input(k), problem.space_only),
                     adjoint.weight[k], adjoint.time[k]);
   }
-  group.write_scalar(grads.curv, adjoint.partial[Grad::kCurv]);
-  if constexpr (Op::kHasParam) group.write_scalar(grads.param, adjoint.partial[Grad::kParam]);
+  group.write_scalar({grads.curv}, adjoint.partial[Grad::kCurv]);
+  if constexpr (Op::kHasParam) group.write_scalar({grads.param}, adjoint.partial[Grad::kParam]);
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -7,15 +7,27 @@ namespace lf::inline LF_TARGET {
 
 namespace {
 
-// Launches the kernel that choose(op, long_rows) returns.
+bool is_half(const Source& rows) { return rows.format != Format::kNative; }
+bool is_half(const Destination& rows) { return rows.format != Format::kNative; }
+
+template <class Rows>
+bool any_half(const Rows (&rows)[kMaxRows]) {
+  return is_half(rows[0]) || is_half(rows[1]) || is_half(rows[2]);
+}
+
+// Launches the kernel that choose(op, long_rows, halves) returns.
 template <class T, class Choose, class Output>
 void launch_rows(Context& context, const RowProblem<T>& problem, const Output& output,
-                 const Choose& choose) {
+                 bool other_halves, const Choose& choose) {
   const auto run = [&](auto long_rows) {
     const int width = group_width<T, decltype(long_rows)::value>(problem.dim);
     const int threads = row_block_size(width);
     void (*kernel)(RowProblem<T>, int, Output) = nullptr;
-    RowOps::visit(problem.op, [&](auto op) { kernel = choose(op, long_rows); });
+    RowOps::visit(problem.op, [&](auto op) {
+      kernel = other_halves || any_half(problem.rows)
+                   ? choose(op, long_rows, std::bool_constant<kSingle<T>>{})
+                   : choose(op, long_rows, std::false_type{});
+    });
     launch(context, kernel, blocks_for(problem.outer * problem.inner, threads / width), threads,
            problem, width, output);
   };
@@ -25,23 +37,26 @@ void launch_rows(Context& context, const RowProblem<T>& problem, const Output& o
 }  // namespace
 
 template <class T>
-void rows(Context& context, const RowProblem<T>& problem, T* out) {
-  launch_rows(context, problem, out,
-              []<class Op, class Long>(Op, Long) { return &row_forward<Op, T, Long::value>; });
+void rows(Context& context, const RowProblem<T>& problem, Destination out) {
+  launch_rows(context, problem, out, is_half(out),
+              []<class Op, class Long, class Halves>(Op, Long, Halves) {
+                return &row_forward<Op, T, Long::value, Halves::value>;
+              });
 }
 
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads) {
-  launch_rows(context, problem, grads, []<class Op, class Long>(Op, Long) {
-    if constexpr (Op::kResults == 1) {
-      return &row_backward<Op, T, Long::value>;
-    } else {
-      return nullptr;
-    }
-  });
+  launch_rows(context, problem, grads, is_half(grads.upstream) || any_half(grads.rows),
+              []<class Op, class Long, class Halves>(Op, Long, Halves) {
+                if constexpr (Op::kResults == 1) {
+                  return &row_backward<Op, T, Long::value, Halves::value>;
+                } else {
+                  return nullptr;
+                }
+              });
 }
 
-template void rows(Context&, const RowProblem<LF_REAL>&, LF_REAL*);
+template void rows(Context&, const RowProblem<LF_REAL>&, Destination);
 template void rows_backward(Context&, const RowProblem<LF_REAL>&, const RowGradients<LF_REAL>&);
 
 }  // namespace lf::inline LF_TARGET

@@ -5,6 +5,8 @@
 
 namespace lf {
 
+inline constexpr int kMaxLineSide = 1024;  // sizes its shared memory
+
 struct PairTuning {
   bool has_tensor_cores = true;
 
@@ -18,6 +20,12 @@ struct PairTuning {
   std::int64_t panel_columns = 2048;
 
   std::int64_t blocks_wanted = 1024;
+
+  // A one-sided loss within both limits goes to the line engine, which needs few launches.
+  std::int64_t line_max_side = kMaxLineSide;
+  std::int64_t line_max_work = std::int64_t{1} << 25;
+  // That engine forms no product when a line has up to this many entries.
+  std::int64_t chord_max_columns = 256;
 };
 
 }  // namespace lf

@@ -31,6 +31,12 @@ LF_FN T detach(T x) {
   return x;
 }
 
+// The nearest T, still as a double.
+template <Real T>
+LF_FN double rounded_to(double x) {
+  return T(x);
+}
+
 // The floating-point type that N computes in.
 template <class N>
 struct PrecisionOf {

@@ -43,21 +43,32 @@ LF_FN double key_weight(std::uint64_t index) {
   return static_cast<double>(static_cast<std::int64_t>(bits ^ (bits >> 31))) * 0x1p-63;
 }
 
-template <class T>
-LF_FN bool usable_row(double squared_norm) {
-  return squared_norm < (kSingle<T> ? FLT_MAX : DBL_MAX);
+template <class T, class Wide>
+LF_FN auto usable_row(const Wide& squared_norm) {
+  return squared_norm < Wide(kSingle<T> ? FLT_MAX : DBL_MAX);
 }
 
-// An unusable row has norm 0, a z of zeros and a NaN rise, so only its own entries are spoilt.
-template <class T>
-LF_FN Polar<T> make_polar(bool usable, double norm, double squared_z, double key, double curv) {
-  const double sinh_r = sqrt(curv) * norm;
-  const double cosh_r = sqrt(1 + sinh_r * sinh_r);
-  const double tanh_half = sinh_r / (1 + cosh_r);
-  const double tanh_r = sinh_r / cosh_r;
-  const double rise = usable ? norm * (1 + tanh_half) : NAN;
-  return {{T(norm), T(norm > 0 ? squared_z / (2 * norm) : 0), T(rise), T(rise - T(rise)),
-           T(1 / (sinh_r + cosh_r)), T(tanh_r), T(tanh_half * tanh_r), T(key), T(key - T(key))}};
+// A vanishing row counts as the origin, so that every ratio of two norms is in range.
+template <class T, class Wide>
+LF_FN Wide row_norm(const Wide& squared_norm) {
+  const auto counts =
+      usable_row<T>(squared_norm) & (Wide(kSingle<T> ? 1e-30 : 1e-290) < squared_norm);
+  return choose(counts, sqrt(squared_norm), Wide(0));
+}
+
+// In double, for rounding to T. An unusable row has norm 0 and a NaN rise, so only its own entries
+// are spoilt.
+template <class T, class Usable, class Wide>
+LF_FN Polar<Wide> make_polar(const Usable& usable, const Wide& norm, const Wide& squared_z,
+                             const Wide& key, double curv) {
+  const Wide sinh_r = sqrt(curv) * norm;
+  const Wide cosh_r = sqrt(1 + sinh_r * sinh_r);
+  const Wide tanh_half = sinh_r / (1 + cosh_r);
+  const Wide tanh_r = sinh_r / cosh_r;
+  const Wide rise = choose(usable, norm * (1 + tanh_half), Wide(NAN));
+  return {{norm, choose(norm > Wide(0), squared_z / (2 * norm), Wide(0)), rise,
+           rise - rounded_to<T>(rise), 1 / (sinh_r + cosh_r), tanh_r, tanh_half * tanh_r, key,
+           key - rounded_to<T>(key)}};
 }
 
 template <class N>
@@ -102,6 +113,12 @@ LF_FN auto same_row(const Polar<N>& x, const Polar<N>& y) {
          (x[kRiseHigh] == y[kRiseHigh]) & (x[kRiseLow] == y[kRiseLow]);
 }
 
+// x − (high + low)·y
+template <class N>
+LF_FN N chord_element(const N& high, const N& low, const N& x, const N& y) {
+  return fma(-low, y, fma(-high, y, x));
+}
+
 // The slow path: the angular term from the chord x − (ρ_x/ρ_y)·y, with the ratio in two parts.
 // Its gradients are chord/ratio for x and −chord for y.
 template <class T>
@@ -123,7 +140,7 @@ struct Chord {
   }
   template <class N>
   LF_FN N element(const N& x, const N& y) const {
-    return fma(N(-low), y, fma(N(-high), y, x));
+    return chord_element(N(high), N(low), x, y);
   }
   LF_FN T angular(T squared_length) const {
     return squared_length > 0 && squared_length < unresolved ? T(NAN)
@@ -205,7 +222,7 @@ struct AngleTerms {
   LF_FN N angle(const Polar<N>& x, const Polar<N>& y) const {
     const N cosh_r = N(0.5) * (x[kDecay] + 1 / x[kDecay]);
     const N outward = -(x[kNorm] * PairTerms<N>(x, y).slope + cosh_r * apart);
-    const N sideways = root(apart * together);
+    const N sideways = root(apart) * root(together);
     return atan2(sideways, choose(sideways + magnitude(outward) <= N(0), N(1), outward));
   }
 };

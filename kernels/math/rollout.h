@@ -32,43 +32,44 @@ template <class T>
 struct Settlement {
   const RolloutStep<T>& step;
   int64_t row;
+  int64_t count;
+  int64_t width;
   bool at_start;
   bool was_live;
   bool accepted;
 
-  // A proposal's time is the root of its squared norm, so it is finite only if all of it is.
+  // `step.state` holds the proposals. A proposal's time is the root of its squared norm, so it is
+  // finite only if all of it is.
   LF_FN Settlement(const RolloutStep<T>& step, int64_t row)
       : step(step),
         row(row),
+        count(step.pairs.batch * step.pairs.n),
+        width(step.pairs.dim + 1),
         at_start(!step.last_status),
         was_live(at_start || last(kLive) != 0),
-        accepted(was_live && is_finite(step.state[row * step.width])) {}
+        accepted(was_live && is_finite(step.state[row * width])) {}
 
   LF_FN bool restores_state() const { return !accepted && !at_start; }
 
-  // Turns one distance into a running score.
-  LF_FN Standing<T> score(int64_t index) const {
-    const int64_t at = row * step.classes + index;
-    const T distance = step.scores[at];
-    T sum = distance;
-    if (!at_start) sum = accepted ? step.last_scores[at] + distance : step.last_scores[at];
-    step.scores[at] = sum;
-    return {distance, sum, index};
+  // The running score after this distance. `load` reads the last one from a row of scores.
+  template <class N, class Load>
+  LF_FN N score(const N& distance, const Load& load) const {
+    if (at_start) return distance;
+    const N before = load(step.last_scores + row * step.pairs.m);
+    return accepted ? before + distance : before;
   }
 
   LF_FN void close(const Standing<T>& standing) const {
     int64_t* status = step.status + row;
     const bool arrived = standing.closest <= value_at(step.radius, 0, row);
-    status[kSteps * step.count] = at_start ? 0 : last(kSteps) + accepted;
-    status[kPrediction * step.count] = standing.index;
-    status[kLive * step.count] = accepted && !arrived;
-    status[kDiverged * step.count] = was_live ? !accepted : last(kDiverged);
+    status[kSteps * count] = at_start ? 0 : last(kSteps) + accepted;
+    status[kPrediction * count] = standing.index;
+    status[kLive * count] = accepted && !arrived;
+    status[kDiverged * count] = was_live ? !accepted : last(kDiverged);
   }
 
  private:
-  LF_FN int64_t last(RolloutPlane plane) const {
-    return step.last_status[plane * step.count + row];
-  }
+  LF_FN int64_t last(RolloutPlane plane) const { return step.last_status[plane * count + row]; }
 };
 
 }  // namespace lf::inline LF_TARGET

@@ -12,6 +12,13 @@ template <class... Ops>
 struct OpList {
   static constexpr int kCount = sizeof...(Ops);
 
+  template <class Op>
+  static constexpr int index_of() {
+    int index = 0;
+    (void)((std::is_same_v<Op, Ops> || (++index, false)) || ...);
+    return index;
+  }
+
   // Calls f(Op{}) for the op at `index`.
   template <class F>
   static void visit(int index, const F& f) {

@@ -5,6 +5,22 @@
 
 namespace lf::inline LF_TARGET {
 
+// Such an engine gives a whole line to one worker, which starts its state and closes it.
+template <class Engine>
+concept OwnsLines = Engine::kOwnsLines;
+
+// Sweeps, then calls close(line) for these lines.
+template <class Engine, class T, class Close>
+void fold_lines(Engine& engine, const SoftminJob<T>& job, int64_t first, int64_t count,
+                const Close& close) {
+  if constexpr (OwnsLines<Engine>) {
+    engine.sweep(job, close);
+  } else {
+    engine.sweep(job);
+    engine.each(first, count, close);
+  }
+}
+
 // The softmaxes of one problem: each row's, then each column's if symmetric.
 template <class T>
 struct Softmaxes {
@@ -31,7 +47,12 @@ struct Softmaxes {
   SoftminJob<T> start(Context& context, Engine& engine) const {
     const int64_t row_states = engine.row_slots * lines;
     const int64_t column_states = options.symmetric ? engine.column_slots * lines : 0;
-    T* states = engine.template zeros<T>(4 * (row_states + column_states));
+    T* states = nullptr;
+    if constexpr (OwnsLines<Engine>) {
+      states = allocate<T>(context, 4 * row_states);
+    } else {
+      states = engine.template zeros<T>(4 * (row_states + column_states));
+    }
     return {options,
             {states, row_states},
             {states + 4 * row_states, column_states},
@@ -90,19 +111,21 @@ struct SoftmaxGradients {
 
   // `ready(first, count)` must call `set` for those lines.
   template <class Engine, class Ready>
-  void run(Engine& engine, const PairGradients<T>& grads, const Ready& ready) const {
+  ScalarGradients<T> run(Engine& engine, const PairGradients<T>& grads, const Ready& ready) const {
     const Contrast<T>& options = softmaxes.options;
     BendSums bends{nullptr, 0};
+    const auto pull = [&](auto symmetric) {
+      using Weights = SoftmaxWeights<T, decltype(symmetric)::value>;
+      bends = engine.pull(Weights{options, softmaxes.n, rows, columns}, grads, ready);
+    };
     if (!grads.x && !grads.y && !grads.curv) {
       ready(0, softmaxes.lines);
-    } else if (options.symmetric) {
-      bends =
-          engine.pull(SoftmaxWeights<T, true>{options, softmaxes.n, rows, columns}, grads, ready);
-    } else {
-      bends =
-          engine.pull(SoftmaxWeights<T, false>{options, softmaxes.n, rows, columns}, grads, ready);
+    } else if (!options.symmetric) {
+      pull(std::false_type{});
+    } else if constexpr (!OwnsLines<Engine>) {
+      pull(std::true_type{});
     }
-    finish_scalars(engine, softmaxes.curv, grads, bends, temperature_terms, softmaxes.lines);
+    return {softmaxes.curv, grads, bends, temperature_terms, softmaxes.lines};
   }
 };
 
@@ -112,9 +135,8 @@ void line_losses(Context& context, const PairProblem<T>& problem, const Contrast
   Engine engine(context, problem, {.strict = true});
   const Softmaxes<T> softmaxes(problem, options, saved);
   const SoftminJob<T> job = softmaxes.start(context, engine);
-  engine.sweep(job);
-  engine.each(0, softmaxes.lines,
-              [=] LF_LAMBDA(int64_t line) { losses[line] = softmaxes.close(job, line); });
+  fold_lines(engine, job, 0, softmaxes.lines,
+             [=] LF_LAMBDA(int64_t line) { losses[line] = softmaxes.close(job, line); });
 }
 
 template <class Engine, class T>
@@ -124,15 +146,15 @@ void line_losses_backward(Context& context, const PairProblem<T>& problem,
   Engine engine(context, problem, {.backward = true, .strict = true});
   const SoftmaxGradients<T> gradients(context, {problem, options, const_cast<T*>(saved)});
   const auto set = [=] LF_LAMBDA(int64_t line) { gradients.set(line, upstream[line]); };
-  gradients.run(engine, grads,
-                [&](int64_t first, int64_t count) { engine.each(first, count, set); });
+  const auto ready = [&](int64_t first, int64_t count) { engine.each(first, count, set); };
+  finish_scalars(engine, gradients.run(engine, grads, ready));
 }
 
 // The gradient of a reduced loss is known up to a factor, so it is taken in the same call: the rows
 // are prepared once, and an engine may use each product for both sweeps.
 template <class Engine, class T>
-void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
-                  bool mean, T* loss, const PairGradients<T>& grads) {
+void reduce_lines(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
+                  const Reduced<T>& reduced, const PairGradients<T>& grads) {
   const bool pulls = grads.x || grads.y || grads.curv;
   Engine engine(context, problem,
                 {.backward = pulls,
@@ -147,31 +169,41 @@ void reduced_loss(Context& context, const PairProblem<T>& problem, const Contras
   const SoftmaxGradients<T> gradients(context, softmaxes);
 
   // Only labels can make the number of rows in the mean unknown to the host.
-  Scalar<T> weight{{}, mean ? 1 / T(lines) : T(1)};
-  if (mean && options.target && (pulls || grads.temperature)) {
+  Scalar<T> weight{{}, reduced.mean ? 1 / T(lines) : T(1)};
+  if (reduced.mean && options.target && !reduced.row_terms && (pulls || grads.temperature)) {
     T* found = losses + lines;
     weight.data = found;
     engine.total(
         lines,
-        [=] LF_LAMBDA(int64_t line) {
-          return TwoSums{softmaxes.counted(line) ? 1.0 : 0.0, 0};
-        },
-        [=] LF_LAMBDA(TwoSums sums) { *found = T(1 / sums.first); });
+        [=] LF_LAMBDA(int64_t line) { return Totals{.counted = double(softmaxes.counted(line))}; },
+        [=] LF_LAMBDA(const Totals& totals) { *found = T(1 / totals.counted); });
   }
   const auto close = [=] LF_LAMBDA(int64_t line) {
     losses[line] = softmaxes.close(job, line);
     gradients.set(line, value_at(weight));
   };
-  gradients.run(engine, grads, [&](int64_t first, int64_t count) {
-    engine.sweep(job);
-    engine.each(first, count, close);
-  });
+  const ScalarGradients<T> scalars = gradients.run(
+      engine, grads,
+      [&](int64_t first, int64_t count) { fold_lines(engine, job, first, count, close); });
   engine.total(
-      lines,
+      scalars.count(),
       [=] LF_LAMBDA(int64_t line) {
-        return TwoSums{losses[line], softmaxes.counted(line) ? 1.0 : 0.0};
+        Totals term = scalars.term(line);
+        if (line >= lines) return term;
+        term.loss = losses[line];
+        term.counted = softmaxes.counted(line);
+        if (reduced.row_terms) term.row_term = reduced.row_terms[line];
+        return term;
       },
-      [=] LF_LAMBDA(TwoSums sums) { *loss = T(mean ? sums.first / sums.second : sums.first); });
+      [=] LF_LAMBDA(const Totals& totals) {
+        scalars.finish(totals);
+        const double loss = reduced.mean ? totals.loss / totals.counted : totals.loss;
+        *reduced.loss = T(loss);
+        if (!reduced.row_terms) return;
+        const double row_mean = totals.row_term / double(lines);
+        *reduced.row_mean = T(row_mean);
+        *reduced.total = T(reduced.loss_weight * loss + reduced.row_weight * row_mean);
+      });
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -9,16 +9,31 @@
 //                                       and a sweep from within covers just them
 //   each(first, count, f)               f(index), in any order
 //   total(count, term, finish)          finish(the sum of term(index)), in a fixed order
+//
+// An engine that OwnsLines (contrast.h) serves only `reduce_lines`, and needs no `zeros`.
 #pragma once
 
 #include "kernels/entry.h"
+#include "kernels/math/row_ops.h"
 #include "kernels/pair/contrast.h"
 
 namespace lf::inline LF_TARGET {
 
 template <class Engine, class T>
 void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, T* out) {
-  if (value == PairValue::kAngle) {
+  if (value == PairValue::kDistance && least(problem.n, problem.m) == 1) {
+    // No row of the longer side is used twice, so a product would save nothing.
+    RowProblem<T> pairs{RowOps::index_of<Distance>(),
+                        problem.batch,
+                        problem.n * problem.m,
+                        problem.dim,
+                        true,
+                        {as_source(problem.x), as_source(problem.y)},
+                        problem.curv,
+                        {}};
+    pairs.rows[problem.n == 1 ? 0 : 1].inner_stride = 0;
+    rows(context, pairs, {out});
+  } else if (value == PairValue::kAngle) {
     Engine(context, problem, {.strict = true}).sweep(AngleJob<T>{out});
   } else {
     Engine(context, problem, {}).sweep(StoreJob<T>{value, out});
@@ -34,7 +49,7 @@ void pairwise_backward(Context& context, const PairProblem<T>& problem, PairValu
       value == PairValue::kDistance
           ? engine.pull(MatrixWeights<T, PairValue::kDistance>{upstream}, grads, ready)
           : engine.pull(MatrixWeights<T, PairValue::kInner>{upstream}, grads, ready);
-  finish_scalars<Engine, T>(engine, problem.curv, grads, bends, nullptr, 0);
+  finish_scalars(engine, ScalarGradients<T>{problem.curv, grads, bends});
 }
 
 template <class Engine, class T>
@@ -71,8 +86,10 @@ constexpr Kernels<T> make_kernels() {
           select<Engine, T>,
           line_losses<Engine, T>,
           line_losses_backward<Engine, T>,
-          reduced_loss<Engine, T>,
-          settle<T>};
+          reduced_loss<T>,
+          blend<T>,
+          sum_by_label<T>,
+          rollout_step<T>};
 }
 
 }  // namespace lf::inline LF_TARGET

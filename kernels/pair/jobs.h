@@ -188,30 +188,46 @@ struct BendSums {
   int64_t count;
 };
 
-struct TwoSums {
-  double first;
-  double second;
+// What the ops add up over their lines.
+struct Totals {
+  double bend = 0;
+  double temperature = 0;
+  double loss = 0;
+  double counted = 0;
+  double row_term = 0;
 
-  friend LF_FN TwoSums operator+(const TwoSums& a, const TwoSums& b) {
-    return {a.first + b.first, a.second + b.second};
+  friend LF_FN Totals operator+(const Totals& a, const Totals& b) {
+    return {a.bend + b.bend, a.temperature + b.temperature, a.loss + b.loss, a.counted + b.counted,
+            a.row_term + b.row_term};
   }
 };
 
-// Adds up the gradients of curvature and temperature.
+// The gradients of curvature and temperature, as terms still to be added.
+template <class T>
+struct ScalarGradients {
+  Scalar<T> curv;
+  PairGradients<T> grads;
+  BendSums bends;
+  const T* temperature_terms = nullptr;
+  int64_t lines = 0;
+
+  int64_t count() const { return most(lines, bends.count); }
+  LF_FN Totals term(int64_t index) const {
+    return {index < bends.count ? bends.data[index] : 0.0,
+            index < lines ? double(temperature_terms[index]) : 0.0};
+  }
+  LF_FN void finish(const Totals& totals) const {
+    if (grads.curv) *grads.curv = T(totals.bend / positive_value(curv));
+    if (grads.temperature) *grads.temperature = T(totals.temperature);
+  }
+};
+
 template <class Engine, class T>
-void finish_scalars(Engine& engine, Scalar<T> curv, const PairGradients<T>& grads, BendSums bends,
-                    const T* temperature_terms, int64_t lines) {
-  if (!grads.curv && !grads.temperature) return;
+void finish_scalars(Engine& engine, const ScalarGradients<T>& scalars) {
+  if (!scalars.grads.curv && !scalars.grads.temperature) return;
   engine.total(
-      most(lines, bends.count),
-      [=] LF_LAMBDA(int64_t index) {
-        return TwoSums{index < bends.count ? bends.data[index] : 0.0,
-                       index < lines ? double(temperature_terms[index]) : 0.0};
-      },
-      [=] LF_LAMBDA(TwoSums sums) {
-        if (grads.curv) *grads.curv = T(sums.first / positive_value(curv));
-        if (grads.temperature) *grads.temperature = T(sums.second);
-      });
+      scalars.count(), [=] LF_LAMBDA(int64_t index) { return scalars.term(index); },
+      [=] LF_LAMBDA(const Totals& totals) { scalars.finish(totals); });
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -9,10 +9,10 @@ namespace lf::inline LF_TARGET {
 // The centre is the mean direction of this many rows of y, evenly spaced.
 inline constexpr int64_t kCentreSample = 64;
 
-// Redoing every entry of a smaller problem costs less than finding its centre.
+// Against few rows, centring a row costs more than redoing all of its entries would.
 template <class T>
 bool worth_centring(const PairProblem<T>& problem) {
-  return least(problem.n, problem.m) >= 8 && problem.n * problem.m >= 8192;
+  return least(problem.n, problem.m) >= 48 && problem.n * problem.m >= 16384;
 }
 
 // A line is a row of x or of y, counted across the batch, which has `pitch` lines to an entry.
@@ -33,10 +33,12 @@ struct Side {
         fields(allocate<T>(context, kPolarFields * lines)),
         norm(allocate<double>(context, lines)) {}
 
-  LF_FN void set(int64_t line, double row_norm, const Polar<T>& polar) const {
-    norm[line] = row_norm;
+  // `store(value, pointer)` rounds one line's value, or several lines'.
+  template <class Wide, class F>
+  LF_FN void set(int64_t line, const Polar<Wide>& polar, const F& store) const {
+    store(polar[kNorm], norm + line);
     LF_UNROLL
-    for (int k = 0; k < kPolarFields; ++k) fields[k * lines + line] = polar.field[k];
+    for (int k = 0; k < kPolarFields; ++k) store(polar.field[k], fields + k * lines + line);
   }
 
   // Fields that the caller does not use are never loaded.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -45,6 +46,10 @@ inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LIN
   return bits;
 }
 
+inline void __syncwarp(unsigned mask = 0xFFFFFFFFU, int line = __builtin_LINE()) {
+  emulator::exchange(mask, 0, line);
+}
+
 namespace emulator {
 
 // A float rounded to `Digits` significant bits, with the exponent range of the given format.
@@ -69,4 +74,26 @@ inline __half __float2half_rn(float x) { return __half::nearest(x); }
 inline float __half2float(__half x) { return x.value; }
 inline __nv_bfloat16 __float2bfloat16_rn(float x) { return __nv_bfloat16::nearest(x); }
 inline float __bfloat162float(__nv_bfloat16 x) { return x.value; }
+inline unsigned short __bfloat16_as_ushort(__nv_bfloat16 x) {
+  return std::isnan(x.value) ? 0x7FFF : std::bit_cast<std::uint32_t>(x.value) >> 16;
+}
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+
+inline __half __ushort_as_half(unsigned short bits) {
+  const int exponent = bits >> 10 & 31;
+  const int fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction == 0 ? INFINITY : NAN)
+                                    : std::ldexp(float(fraction + (exponent > 0 ? 1024 : 0)),
+                                                 std::max(exponent, 1) - 25);
+  return {bits >> 15 != 0 ? -size : size};
+}
+inline unsigned short __half_as_ushort(__half x) {
+  if (std::isnan(x.value)) return 0x7FFF;
+  const float size = std::abs(x.value);
+  const int sign = std::signbit(x.value) ? 0x8000 : 0;
+  if (std::isinf(size)) return sign | 0x7C00;
+  const int exponent = std::max(std::ilogb(size), -14);
+  return sign | (((exponent + 14) << 10) + static_cast<int>(std::ldexp(size, 10 - exponent)));
+}
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

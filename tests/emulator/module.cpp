@@ -38,7 +38,9 @@ constexpr lf::Kernels<T> strict_kernels() {
           strictly<Table, &K::line_losses>,
           strictly<Table, &K::line_losses_backward>,
           strictly<Table, &K::reduced_loss>,
-          strictly<Table, &K::settle>};
+          strictly<Table, &K::blend>,
+          strictly<Table, &K::sum_by_label>,
+          strictly<Table, &K::rollout_step>};
 }
 
 template <auto Table, class T>
@@ -53,8 +55,12 @@ constexpr lf::FlowKernels<T> strict_flow_kernels() {
 constexpr lf::FlowBackend kFlow{strict_flow_kernels<&lf::FlowBackend::f32, float>(),
                                 strict_flow_kernels<&lf::FlowBackend::f64, double>()};
 
-constexpr lf::Backend kBackend{"emulated", false, strict_kernels<&lf::Backend::f32, float>(),
-                               strict_kernels<&lf::Backend::f64, double>(), &kFlow};
+constexpr lf::Backend kBackend{"emulated",
+                               false,
+                               true,
+                               strict_kernels<&lf::Backend::f32, float>(),
+                               strict_kernels<&lf::Backend::f64, double>(),
+                               &kFlow};
 
 }  // namespace
 
@@ -73,6 +79,7 @@ PYBIND11_MODULE(emulated_cuda, module) {
         tuning.panel_rows = 192;
         tuning.panel_columns = 128;
         tuning.blocks_wanted = 4;
+        tuning.line_max_work = tuning.chord_max_columns = 0;
       },
       py::arg("always_blas"), py::arg("small_panels"));
 }

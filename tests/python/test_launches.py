@@ -33,17 +33,44 @@ def test_a_row_op_is_one_launch_each_way(emulated_backend, op):
     assert launches(lambda: gradients(op.fused, inputs)) == 2
 
 
-def test_a_rollout_step_is_three_launches(emulated_backend):
-    one, three = (rollout_of("cpu", steps, dim=16, radius=0.0) for steps in (1, 3))
-    assert launches(three) - launches(one) == 2 * 3
+def copies_of(run):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return [event for event in profile.events() if event.name == "aten::copy_"]
 
 
-@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 16, 2), (HFM_OPS[1], 17, 3)])
+@pytest.mark.parametrize("op", [ROW_OPS[6], ROW_OPS[11]], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_rows_are_not_copied(emulated_backend, op, dtype):
+    *rows, _ = op.inputs((4,), 64, dtype=dtype)
+    leaves = [row.requires_grad_() for row in rows]
+    upstream = torch.ones_like(op.fused(*leaves))
+    assert not copies_of(lambda: torch.autograd.grad(op.fused(*leaves), leaves, upstream))
+
+
+@pytest.mark.parametrize(
+    ("classes", "dim", "always_blas", "wanted"),
+    [(20, 64, False, 2), (300, 8, False, 2), (300, 24, False, 3), (20, 64, True, 3)],
+)
+def test_the_launches_of_a_rollout_step(emulated_backend, classes, dim, always_blas, wanted):
+    import emulated_cuda
+
+    emulated_cuda.tune(always_blas=always_blas, small_panels=False)
+    one, three = (rollout_of("cpu", steps, classes, dim, radius=0.0) for steps in (1, 3))
+    assert launches(three) - launches(one) == 2 * wanted
+
+
+@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 6, 3), (HFM_OPS[1], 7, 5)])
 def test_the_launches_of_the_hfm_losses(emulated_backend, op, forward, backward):
     inputs = [value.requires_grad_() for value in op.inputs((32,), 64)]
     results = []
     assert launches(lambda: results.append(op.fused(*inputs)[0])) == forward
     assert launches(results[0].backward) == backward
+
+
+def test_a_small_info_nce_is_five_launches(emulated_backend):
+    x, y = points(2, 8, 64).requires_grad_()
+    assert launches(lambda: lf.info_nce(x, y, temperature=0.1).backward()) == 5
 
 
 class NoReads(TorchDispatchMode):

@@ -37,7 +37,10 @@ struct ExteriorAngle : RowOp<Kind::kScalar, Kind::kPoint, Kind::kPoint> {
     const N leak = f.gram[gram_index(0, 1)] / norm;
     const Vector<N, 2> towards = f.towards(f.template gap<kSplit>());
     const N outward = (towards.weight[0] * norm + leak) / sqrt(f.cosh2());
-    const N sideways = root(f.gram[gram_index(1, 1)] - leak * leak);
+    // At collinear points the difference is rounding, which the root's slope would magnify.
+    const N& whole = f.gram[gram_index(1, 1)];
+    const N across = whole - leak * leak;
+    const N sideways = root(choose(across < N(64 * kRoundoff<N>) * whole, N(0), across));
     const auto undefined = at_origin | (sideways + magnitude(outward) <= N(0));
     // The product keeps a NaN child visible beside a parent at the origin.
     return atan2(choose(undefined, N(0), N(1)) * sideways, choose(undefined, N(1), outward));

@@ -1,0 +1,116 @@
+// Runs a loss that is the mean of a row op plus a contrastive term, straight on the kernels.
+#pragma once
+
+#include "csrc/contrast_operators.h"
+#include "kernels/access.h"
+#include "kernels/math/row_ops.h"
+
+namespace lf {
+
+// Such an op starts with these scalars. Its one setting is the contrastive term's gradient mask.
+enum CommonScalar : std::size_t { kCurv, kTemperature, kWeight };
+
+// What follows the losses in the outputs: the contrastive term's gradients, then the points made.
+enum Saved : std::size_t { kSavedX = kContrastGradients, kSavedY, kSavedParents };
+
+// The kernels of one call, on matrices of points.
+template <class T>
+class TwoTerms {
+ public:
+  // `row_term` is that term's place in the losses, 1 or 2.
+  TwoTerms(Launch& launch, const Kernels<T>& kernels, int64_t dim, int row_term)
+      : launch_(launch),
+        kernels_(kernels),
+        rows_(launch.arguments.tensor(0).size(0)),
+        dim_(dim),
+        row_term_(row_term),
+        weights_{1, 1, static_cast<T>(launch.arguments.call.numbers[kWeight])} {}
+
+  Source input(std::size_t index, int time_columns = 1) const {
+    const at::Tensor& tensor = launch_.arguments.tensor(index);
+    return launch_.source(tensor, {tensor.sizes().slice(0, 1)}, time_columns);
+  }
+  Strided<T> points(const T* data) const { return {data + 1, 0, dim_ + 1}; }
+  Strided<T> points(const at::Tensor& tensor) const {
+    return launch_.strided<T>(tensor, {tensor.sizes().slice(0, 1)}, 1);
+  }
+  T* scratch_points(int64_t count) const { return allocate<T>(launch_, count * (dim_ + 1)); }
+
+  template <class Op>
+  RowProblem<T> problem(int64_t count, Source first, Source second, Scalar<T> param = {}) const {
+    return {RowOps::index_of<Op>(),   1,    count, dim_, false, {first, second},
+            launch_.scalar<T>(kCurv), param};
+  }
+
+  // Writes the losses and the contrastive term's gradients.
+  void finish(const RowProblem<T>& row_term, Strided<T> x, Strided<T> y, int64_t classes,
+              const int64_t* labels, Tensors& outputs) const {
+    T* const terms = allocate<T>(launch_, rows_);
+    kernels_.rows(launch_, row_term, {terms});
+    const auto taken = [&](int k) {
+      return outputs[1 + k].numel() > 0 ? outputs[1 + k].mutable_data_ptr<T>() : nullptr;
+    };
+    T* const losses = outputs[0].mutable_data_ptr<T>();
+    kernels_.reduced_loss(launch_, {1, rows_, classes, dim_, x, y, row_term.curv},
+                          {labels, INT64_MIN, launch_.scalar<T>(kTemperature)},
+                          {true, losses + contrast_term(), terms, losses + row_term_, losses,
+                           weights_[contrast_term()], weights_[row_term_]},
+                          {false, taken(kOfX), taken(kOfY), taken(kOfCurv), taken(kOfTemperature)});
+  }
+
+  // The backward pass takes the row term's gradients for an upstream of 1 as well, and then scales
+  // and adds those of both terms in one pass.
+
+  // Curvature's gradient gets a term for the contrastive loss, one per row for the row term, and
+  // `later` more, which are returned. They are summed on the way out.
+  T* begin_backward(const at::Tensor& upstream, at::TensorList saved, bool of_x, bool of_y,
+                    int64_t later, Tensors& gradients) {
+    const Arguments& arguments = launch_.arguments;
+    curv_ = launch_.gradient<T>(gradients, arguments.scalar_input(kCurv), 1 + rows_ + later);
+    T* const temperature = launch_.gradient<T>(gradients, arguments.scalar_input(kTemperature), {});
+    taken_ = with_taken(arguments, saved,
+                        int64_t{of_x} << kOfX | int64_t{of_y} << kOfY |
+                            int64_t{curv_ != nullptr} << kOfCurv |
+                            int64_t{temperature != nullptr} << kOfTemperature);
+    const T* of_losses = launch_.contiguous<T>(upstream);
+    blend_.factors[0] = {of_losses + row_term_, of_losses, weights_[row_term_]};
+    blend_.factors[1] = {of_losses + contrast_term(), of_losses, weights_[contrast_term()]};
+    add(curv_, 1, false, kOfCurv);
+    add(temperature, 1, false, kOfTemperature);
+    return curv_ ? curv_ + 1 + rows_ : nullptr;
+  }
+
+  void row_term_backward(const RowProblem<T>& row_term, T* first, T* second, T* param = nullptr) {
+    if (!first && !second && !param) return;
+    T* const curv = curv_ ? curv_ + 1 : nullptr;
+    kernels_.rows_backward(launch_, row_term, {{}, 1 / T(rows_), {{first}, {second}}, curv, param});
+    add(curv, rows_, true);
+    add(param, rows_, true);
+  }
+
+  // Unless it is null, `out` becomes the sum of the row term's gradient, which it holds if
+  // `has_row_term`, and one of the contrastive term's.
+  void add(T* out, int64_t size, bool has_row_term, std::optional<int> taken = {}) {
+    if (!out) return;
+    blend_.parts[blend_.count++] = {
+        {has_row_term ? out : nullptr, taken ? launch_.contiguous<T>(taken_[*taken]) : nullptr},
+        out,
+        size};
+  }
+  void blend() const { kernels_.blend(launch_, blend_); }
+
+ private:
+  int contrast_term() const { return 3 - row_term_; }
+
+  Launch& launch_;
+  const Kernels<T>& kernels_;
+  int64_t rows_;
+  int64_t dim_;
+  int row_term_;
+  T weights_[3];  // in the total
+  Tensors taken_;
+  Blend<T> blend_;
+  T* curv_ = nullptr;
+};
+
+}  // namespace lf

@@ -1,0 +1,79 @@
+// The GPU's engine for work that is bound by launches: rollout steps, and small one-sided losses.
+// It holds the N×M gaps, and a block finishes a whole line, so no partial result needs a launch to
+// clear or merge it.
+#pragma once
+
+#include "kernels/cuda/engine_base.cuh"
+#include "kernels/cuda/line_kernels.cuh"
+
+namespace lf::inline LF_TARGET {
+
+template <class T>
+class LineEngine : public EngineBase<T> {
+  using Base = EngineBase<T>;
+  using Base::context_, Base::problem_;
+
+ public:
+  static constexpr bool kOwnsLines = true;
+  static constexpr int64_t row_slots = 1;     // NOLINT(readability-identifier-naming)
+  static constexpr int64_t column_slots = 1;  // NOLINT(readability-identifier-naming)
+
+  static bool suits_loss(const PairProblem<T>& p, const Contrast<T>& options) {
+    const PairTuning tuning = pair_tuning();
+    return !options.symmetric && most(p.n, p.m) <= tuning.line_max_side &&
+           p.batch * p.n * p.m * most(p.dim, kWarp) <= tuning.line_max_work;
+  }
+
+  // The gaps go to `matrix` if it is given. Finding a centre would cost a launch.
+  template <class WriteX = GivenRows>
+  LineEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options,
+             T* matrix = nullptr, const WriteX& write_x = {})
+      : Base(context, problem, {.strict = options.strict}, path_for(problem), false),
+        lines_{Base::operands_, Base::threshold_,
+               matrix ? matrix : allocate<T>(context, problem.batch * problem.n * problem.m),
+               Base::path_ != Path::kChords} {
+    Base::prepare(write_x);
+    if (!lines_.has_products) return;
+    Base::multiply(Blas(context),
+                   {0, problem.batch, 0, problem.n, 0, problem.m, problem.m, lines_.gaps});
+  }
+
+  // Runs kernel(lines, arguments...) with a block for each row of x.
+  template <class Kernel, class... Arguments>
+  void for_each_row(Kernel kernel, const Arguments&... arguments) const {
+    launch(context_, kernel, blocks_for(problem_.batch * problem_.n, 1), kLineThreads, lines_,
+           arguments...);
+  }
+
+  template <class Close>
+  void sweep(const SoftminJob<T>& job, const Close& close) const {
+    for_each_row(fold_line<T, Close>, job, close);
+  }
+
+  // `ready` must sweep.
+  template <class Weights, class Ready>
+  BendSums pull(const Weights& weights, const PairGradients<T>& grads, const Ready& ready) const {
+    const int64_t rows = problem_.batch * problem_.n;
+    ready(0, rows);
+    const int64_t x_blocks = grads.x || grads.curv ? rows : 0;
+    const BendSums bends{grads.curv ? allocate<double>(context_, rows) : nullptr,
+                         grads.curv ? rows : 0};
+    launch(context_, pull_line<T, Weights>,
+           blocks_for(x_blocks + (grads.y ? problem_.batch * problem_.m : 0), 1), kLineThreads,
+           lines_, weights, grads, x_blocks, bends.data);
+    return bends;
+  }
+
+ private:
+  static Path path_for(const PairProblem<T>& p) {
+    const PairTuning tuning = pair_tuning();
+    const bool few =
+        p.m <= tuning.chord_max_columns && p.batch * p.n * p.m * p.dim <= tuning.line_max_work;
+    const bool gains_from_product = p.n > 1 && p.dim > kSoloRedoDim && !few;
+    return choose_path(p, gains_from_product ? Path::kGemm : Path::kChords);
+  }
+
+  const Lines<T> lines_;
+};
+
+}  // namespace lf::inline LF_TARGET
