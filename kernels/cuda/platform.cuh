@@ -18,7 +18,11 @@ namespace lf::inline LF_TARGET {
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("lorentzflow: CUDA error: ") + cudaGetErrorString(status));
+  std::string message = std::string("lorentzflow: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". Build again with TORCH_CUDA_ARCH_LIST set to this GPU's compute capability";
+  }
+  throw std::runtime_error(message);
 }
 
 inline void check(cublasStatus_t status) {
