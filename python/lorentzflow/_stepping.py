@@ -1,12 +1,14 @@
 """The stepping loop of every integrator, and its replay as a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
+
+from lorentzflow._checks import described
 
 State = TypeVar("State")
 Result = TypeVar("Result")
@@ -66,11 +68,23 @@ class Replay(Generic[Result]):
 
     def __init__(self, function: Callable[..., Result], *examples: Tensor) -> None:
         self._function = function
-        self._inputs = [example.detach().clone() for example in examples]
+        self._kinds = _kinds(examples)
         self._graph: torch.cuda.CUDAGraph | None = None
-        if not examples[0].is_cuda:
+        device = examples[0].device
+        if any(example.device != device for example in examples):
+            raise ValueError(f"a graph sees only the tensors on one device, got {self._kinds}")
+        if device.type != "cuda":
             return
-        with torch.cuda.device(examples[0].device):
+        records, casts = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+        with (
+            torch.cuda.device(device),
+            # A replay outside inference mode could not write to tensors made inside it.
+            torch.inference_mode(False),
+            torch.set_grad_enabled(records),
+            # A cached cast would be left out of the graph, and freed when autocast ends.
+            torch.autocast("cuda", enabled=casts, cache_enabled=False),
+        ):
+            self._inputs = [example.detach().clone() for example in examples]
             # Libraries set themselves up on first use, which a capture would not allow.
             side = torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
@@ -78,16 +92,13 @@ class Replay(Generic[Result]):
                 function(*self._inputs)
             torch.cuda.current_stream().wait_stream(side)
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=side):
+            # In the default mode, a data loader's thread that pins memory would end the capture.
+            with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
                 self._outputs = function(*self._inputs)
 
     def __call__(self, *tensors: Tensor) -> Result:
-        given, captured = (
-            [(tuple(t.shape), t.dtype, str(t.device)) for t in some]
-            for some in (tensors, self._inputs)
-        )
-        if given != captured:
-            raise ValueError(f"the graph was captured for tensors {captured}, got {given}")
+        if (given := _kinds(tensors)) != self._kinds:
+            raise ValueError(f"the graph was captured for tensors {self._kinds}, got {given}")
         if self._graph is None:
             return self._function(*tensors)
         with torch.no_grad(), torch.cuda.device(tensors[0].device):
@@ -97,3 +108,10 @@ class Replay(Generic[Result]):
             # The next replay overwrites the graph's own outputs.
             outputs: Result = tree_map_only(Tensor, Tensor.clone, self._outputs)
         return outputs
+
+
+def _kinds(tensors: Sequence[Tensor]) -> list[tuple[tuple[int, ...], torch.dtype, str]]:
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"a graph's inputs must be tensors, got {described(tensor)}")
+    return [(tuple(tensor.shape), tensor.dtype, str(tensor.device)) for tensor in tensors]

@@ -150,6 +150,21 @@ def test_a_graphed_sampler_replays_on_new_inputs(real_backend):
     assert torch.equal(sampler(z1, (other,)).state, wanted.state)
     with pytest.raises(ValueError, match="captured for"):
         sampler(z1[:2], (other[:2],))
+    with pytest.raises(ValueError, match=r"one device.*'meta'"):
+        flow.GraphedSampler(field, z0, cond=(shift.to("meta"),), **options)
+    with pytest.raises(TypeError, match="must be tensors, got float"):
+        flow.GraphedSampler(field, z0, cond=(0.5,), **options)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_graph_outlives_the_modes_it_was_made_in_and_sees_new_weights(real_backend, mode):
+    device = real_backend.device
+    layer, z0 = torch.nn.Linear(8, 8, device=device), torch.randn(3, 8, device=device)
+    with mode(), torch.autocast(device):
+        sampler = flow.GraphedSampler(lambda z, t: layer(z), z0, steps=2)
+    torch.nn.init.zeros_(layer.weight)
+    torch.nn.init.ones_(layer.bias)
+    torch.testing.assert_close(sampler(z0).state, z0 + 1)
 
 
 @pytest.mark.parametrize(

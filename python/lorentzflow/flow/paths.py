@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lorentzflow._checks import described, require_batch, require_choice
 from lorentzflow._native import call
-from lorentzflow.flow._checks import described, require_batch, require_choice
 
 Lengths: TypeAlias = Tensor | Sequence[int] | None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorentzflow.flow._checks import described, require_batch, require_count
+from lorentzflow._checks import described, require_batch, require_count
 from lorentzflow.flow.guidance import Student, built_in_guidance
 from lorentzflow.flow.sampling import Field, sample
 

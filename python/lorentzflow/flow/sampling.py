@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from lorentzflow._checks import described, require_batch, require_choice
 from lorentzflow._native import Scalar
 from lorentzflow._stepping import Replay, run_steps, without_gradients
-from lorentzflow.flow._checks import described, require_batch, require_choice
 from lorentzflow.flow.guidance import built_in_guidance, guided_step, is_guided
 from lorentzflow.flow.schedules import Grid, checked_grid, scheduled
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from lorentzflow.flow._checks import require_choice, require_count
+from lorentzflow._checks import require_choice, require_count
 
 Grid: TypeAlias = Tensor | Sequence[float]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lorentzflow._checks import require_batch, require_count
 from lorentzflow._native import Scalar
-from lorentzflow.flow._checks import require_batch, require_count
 from lorentzflow.flow.paths import Lengths, distance
 
 

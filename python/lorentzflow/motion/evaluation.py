@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lorentzflow.flow._checks import described, require_count
+from lorentzflow._checks import described, require_count
 
 
 class Evaluator(Protocol):

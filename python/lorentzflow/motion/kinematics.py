@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from lorentzflow._checks import require_count
 from lorentzflow._native import call
-from lorentzflow.flow._checks import require_count
 from lorentzflow.flow.paths import Lengths, masked_call
 
 

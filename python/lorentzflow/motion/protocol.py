@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lorentzflow._checks import described, require_count
 from lorentzflow._extras import needs_extra
-from lorentzflow.flow._checks import described, require_count
 from lorentzflow.flow.guidance import built_in_guidance
 from lorentzflow.flow.sampling import Field
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lorentzflow.flow._checks import described, require_batch
+from lorentzflow._checks import described, require_batch
 from lorentzflow.motion.kinematics import given_statistics
 
 
