@@ -208,6 +208,33 @@ def test_bad_queries_are_named(fitted):
         fitted.score(X, Y.astype(str))
 
 
+def test_one_row_as_a_vector_is_told_how_to_reshape(fitted):
+    with pytest.raises(ValueError, match=r"got \(6,\).*reshape\(1, -1\)"):
+        fitted.predict(X[0])
+
+
+class Frame(list):
+    """Rows with named columns, as in pandas or Polars."""
+
+    def __init__(self, rows, columns):
+        super().__init__(rows)
+        self.columns = list(columns)
+
+
+def test_reordered_columns_are_refused():
+    model = small().fit(Frame(X, "abcdef"), Y)
+    assert model.feature_names_in_.tolist() == list("abcdef")
+    assert model.score(Frame(X, "abcdef"), Y) == model.score(X, Y) == 1
+    with pytest.raises(ValueError, match=r"another order \('f', 'e'"):
+        model.predict(Frame(X[:, ::-1], "fedcba"))
+    assert not hasattr(model.fit(X, Y), "feature_names_in_")
+
+
+def test_a_regression_target_is_reported():
+    with pytest.warns(UserWarning, match="continuous, but each of their 24 values"):
+        small(flow=False).fit(X, X[:, 0])
+
+
 def test_a_failed_save_keeps_the_old_file(fitted, tmp_path, monkeypatch):
     path = tmp_path / "model"
     path.write_bytes(b"old")
@@ -242,6 +269,15 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, change, message):
     with safe_open(FORMAT_1, "pt") as file:
         save_file(load_file(FORMAT_1), tmp_path / "model", {**file.metadata(), **change})
     with pytest.raises(ValueError, match=message):
+        HFMClassifier.load(tmp_path / "model")
+
+
+def test_a_file_with_nan_weights_is_damaged(tmp_path):
+    tensors = load_file(FORMAT_1)
+    tensors["field.exit.bias"] = tensors["field.exit.bias"] * np.nan
+    with safe_open(FORMAT_1, "pt") as file:
+        save_file(tensors, tmp_path / "model", file.metadata())
+    with pytest.raises(ValueError, match=r"damaged.*field\.exit\.bias has NaN"):
         HFMClassifier.load(tmp_path / "model")
 
 

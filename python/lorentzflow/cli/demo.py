@@ -13,8 +13,9 @@ from sklearn.datasets import load_digits
 from torch import Tensor
 
 from lorentzflow import Rollout, build_info
+from lorentzflow._devices import pick_device
 from lorentzflow.cli.plain_geometry import PlainHyperboloid
-from lorentzflow.hfm.classifier import HFMClassifier, pick_device
+from lorentzflow.hfm.classifier import HFMClassifier
 from lorentzflow.hfm.evaluation import few_shot_split, nearest_class_mean
 from lorentzflow.hfm.inputs import Array
 from lorentzflow.hfm.spaces import Hyperboloid

@@ -13,9 +13,10 @@ import numpy as np
 # Imported here, though used elsewhere, so that a missing one shows before training and not after.
 import safetensors  # noqa: F401
 
+from lorentzflow._devices import pick_device
 from lorentzflow.cli.feature_files import FeatureFile, blaming, read_features
 from lorentzflow.hfm import inputs, picture
-from lorentzflow.hfm.classifier import HFMClassifier, Transport, pick_device
+from lorentzflow.hfm.classifier import HFMClassifier, Transport
 from lorentzflow.hfm.settings import Settings
 
 

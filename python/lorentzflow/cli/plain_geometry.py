@@ -16,12 +16,8 @@ class PlainHyperboloid:
     """The methods of ``Hyperboloid`` that the flow uses, for a fixed curvature."""
 
     def __init__(self, settings: Settings, curv: float) -> None:
-        self.settings, self.curv, self.root, self.step = (
-            settings,
-            curv,
-            curv**0.5,
-            1 / settings.steps,
-        )
+        self.settings, self.step = settings, 1 / settings.steps
+        self.curv, self.root = curv, curv**0.5
 
     def embed(self, vectors: Tensor) -> Tensor:
         norm = (self.root * vectors.norm(dim=-1, keepdim=True)).clamp_min(_TINY)

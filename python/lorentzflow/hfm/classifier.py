@@ -1,7 +1,6 @@
 """Few-shot classification of fixed features, with scikit-learn's interface."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
-from lorentzflow import Rollout, build_info
+from lorentzflow import Rollout
+from lorentzflow._devices import pick_device as pick_device
 from lorentzflow._extras import needs_extra
 from lorentzflow.hfm import inputs
 from lorentzflow.hfm.inputs import Array
@@ -42,8 +42,10 @@ class Transport(NamedTuple):
 class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Carries each feature towards its class's prototype, along a learnt hyperbolic flow.
 
-    >>> classifier = HFMClassifier().fit(features, labels)
-    >>> classifier.predict(new_features)
+    >>> features, labels = [[1, 0], [0.9, 0.2], [0, 1], [0.1, 0.8]], ["cat", "cat", "dog", "dog"]
+    >>> classifier = HFMClassifier(flow_updates=20).fit(features, labels)
+    >>> classifier.predict([[0.2, 0.9]]).tolist()
+    ['dog']
 
     Args:
         geometry: ``"hyperbolic"``, or ``"euclidean"`` for the control.
@@ -76,6 +78,7 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     Attributes:
         classes_: the labels, sorted.
         n_features_in_: the features' width.
+        feature_names_in_: their column names, if they were a data frame. It is not saved.
         curv_: the learnt curvature; 0 for the Euclidean control.
         prototypes_: the prototypes as points, in the order of ``classes_``.
         model_: the ``torch.nn.Module`` that holds everything learnt.
@@ -142,6 +145,11 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         classes, target = inputs.encode_labels(inputs.as_labels(labels, len(rows)))
         if (rows == rows[0]).all():
             raise ValueError("features are the same in every row, so there is nothing to learn")
+        if inputs.look_continuous(classes, len(rows)):
+            warnings.warn(
+                f"labels look continuous, but each of their {len(classes)} values becomes a class",
+                stacklevel=2,
+            )
         if prototypes is not None:
             prototypes = inputs.as_prototypes(prototypes, classes, rows.size(1))
         seed = _draw_seed(self.random_state)
@@ -150,6 +158,9 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 settings, rows, target, prototypes, seed=seed, device=device, progress=progress
             )
         self._adopt(model, classes)
+        self.__dict__.pop("feature_names_in_", None)
+        if (names := inputs.column_names(features)) is not None:
+            self.feature_names_in_ = names
         stops = self.flow and self.stopping
         if stops and self.transport(rows[:_ROWS_AT_ONCE]).steps.mean() < 0.5:
             warnings.warn(
@@ -238,6 +249,7 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._take_stopping_rule()
         model, results = self.model_, []
         rows = inputs.as_matrix(features, "features", self.n_features_in_)
+        inputs.check_column_order(features, getattr(self, "feature_names_in_", None))
         if len(rows) == 0:
             raise ValueError("features have no rows")
         with torch.autocast(model.centre.device.type, enabled=False):
@@ -250,19 +262,6 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 )
                 results.append((result, states))
         return results
-
-
-def pick_device(device: str | torch.device | None) -> torch.device:
-    """``device``, checked; or the GPU if there is one that this build has kernels for."""
-    usable = torch.cuda.is_available() and bool(build_info()["cuda_archs"])
-    if device is None:
-        return torch.device("cuda" if usable else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
-    chosen, gpus = torch.device(device), torch.cuda.device_count()
-    if chosen.type == "cuda" and (chosen.index or 0) >= gpus:
-        raise ValueError(f"device is {str(device)!r}, but PyTorch finds {gpus} GPUs")
-    return chosen
 
 
 def _draw_seed(random_state: Any) -> int:

@@ -36,7 +36,8 @@ def as_matrix(values: Any, name: str, width: int | None = None) -> Tensor:
     if array.dtype.kind not in "biufO":
         raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}")
     if array.ndim != 2 or array.shape[1] == 0:
-        raise ValueError(f"{name} must have shape (rows, width), got {array.shape}")
+        hint = ". Reshape your data: one row is array.reshape(1, -1)" * (array.ndim == 1)
+        raise ValueError(f"{name} must have shape (rows, width), got {array.shape}{hint}")
     if width is not None and array.shape[1] != width:
         raise ValueError(
             f"{name} have width {array.shape[1]}, but the training features have width {width}"
@@ -49,6 +50,31 @@ def as_matrix(values: Any, name: str, width: int | None = None) -> Tensor:
     if bad.size:
         raise ValueError(f"{name} have NaN or infinity in rows {_some(bad.tolist())}")
     return torch.from_numpy(array)
+
+
+def column_names(table: Any) -> Array | None:
+    """A data frame's column names, if all are strings."""
+    names = list(getattr(table, "columns", ()))
+    named = names and all(isinstance(name, str) for name in names)
+    return np.array(names, dtype=object) if named else None
+
+
+def check_column_order(table: Any, trained: Array | None) -> None:
+    """Columns count by position, so the same ones in another order would give wrong labels."""
+    given = column_names(table)
+    if given is None or trained is None or sorted(given) != sorted(trained):
+        return
+    if (given != trained).any():
+        raise ValueError(
+            f"features have their columns in another order ({_some(given)}) than the training "
+            f"features ({_some(trained)})"
+        )
+
+
+def look_continuous(classes: Array, rows: int) -> bool:
+    """Whether the labels are more likely a regression target than names of classes."""
+    fractional = classes.dtype.kind == "f" and (classes != classes.round()).any()
+    return bool(fractional and len(classes) > max(rows / 2, 10))
 
 
 def as_labels(values: Any, rows: int, name: str = "labels") -> Array:

@@ -50,6 +50,9 @@ def load_model(path: str | os.PathLike[str]) -> tuple[FlowModel, Array, int | No
         with torch.random.fork_rng(devices=[]):
             model = FlowModel(settings, len(tensors["centre"]), len(classes))
         model.load_state_dict(tensors)
+        for name, tensor in tensors.items():
+            if not tensor.isfinite().all():
+                raise ValueError(f"{name} has NaN or infinity")
         return model.requires_grad_(False), classes, json.loads(metadata["random_state"])
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
