@@ -9,6 +9,7 @@ import torch
 from examples.motion import pipeline
 from examples.motion.sizes import SIZES
 from lorentzflow import motion
+from lorentzflow._devices import pick_device
 
 
 def main() -> None:
@@ -18,16 +19,17 @@ def main() -> None:
     )
     parser.add_argument("--size", choices=SIZES, default="small")
     parser.add_argument("--text-encoder", help="with --data: a T5 model's name or folder")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", help="cpu or cuda; by default the GPU, if there is one")
     parser.add_argument("--seed", type=int, default=0, help="for training")
     parser.add_argument("--out", type=Path, default=Path("results/motion"))
     options = parser.parse_args()
     if options.text_encoder and not options.data:
         parser.error("--text-encoder needs --data: generated captions use no pretrained encoder")
 
-    size, device = SIZES[options.size], torch.device(options.device)
+    size = SIZES[options.size]
     size = replace(size, text_encoder=options.text_encoder or size.text_encoder)
     try:
+        device = pick_device(options.device)
         options.out.mkdir(parents=True, exist_ok=True)
         if options.data:
             data = pipeline.folder_data(options.data, size, device)

@@ -44,6 +44,8 @@ def folder_data(folder: Path, size: Size, device: torch.device) -> Data:
     test = humanml3d.read_folder(folder, "test", size.max_clips, warn)
     if len(test) < 32:
         raise ValueError(f"R-precision needs 32 clips, but {folder / 'test.txt'} has {len(test)}")
+    if test[0].features.size(1) != train[0].features.size(1):
+        raise ValueError(f"the clips of train.txt and test.txt in {folder} differ in skeleton")
     encoder = text.t5(size.text_encoder, size.max_tokens, device)
     return Data(f"trained on {folder.resolve().name}", *_corpora(train, test), encoder)
 

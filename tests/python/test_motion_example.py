@@ -143,3 +143,18 @@ def test_a_missing_folder_is_a_plain_error(monkeypatch, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         run_command(monkeypatch, "--data", tmp_path / "nowhere", "--out", tmp_path)
     assert "nowhere/train.txt" in capsys.readouterr().err
+
+
+def test_splits_of_two_skeletons_are_a_plain_error(monkeypatch, tmp_path, capsys):
+    clips = {str(k): (np.zeros((40, 251 if k else 263)), "walks##0#0") for k in range(33)}
+    write_folder(tmp_path, clips)
+    (tmp_path / "test.txt").write_text("\n".join(list(clips)[1:]), encoding="utf-8")
+    with pytest.raises(SystemExit, match="2"):
+        run_command(monkeypatch, "--data", tmp_path, "--out", tmp_path)
+    assert "differ in skeleton" in capsys.readouterr().err
+
+
+def test_an_unknown_device_is_a_plain_error(monkeypatch, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_command(monkeypatch, "--device", "gpu", "--out", tmp_path)
+    assert "device must be 'cpu', 'cuda' or 'cuda:N', got 'gpu'" in capsys.readouterr().err
