@@ -153,3 +153,8 @@ def test_the_tracker_refuses_a_new_shape():
     tracker.update(torch.zeros(2, 3))
     with pytest.raises(ValueError, match=r"keep the shape \[2, 3\], got shape \[2, 4\]"):
         tracker.update(torch.zeros(2, 4))
+
+
+def test_distance_names_its_own_arguments():
+    with pytest.raises(ValueError, match=r"distance: b must have the shape of a, \[2, 3\]"):
+        flow.distance(torch.ones(2, 3), torch.ones(2, 4))

@@ -42,6 +42,10 @@ def path_stats(states: Tensor, lengths: Lengths = None, *, norm: str = "euclidea
             Later frames are not read.
         norm: ``"euclidean"`` over all of a sample's values; or ``"rms"``, the root mean square
             over valid frames and joints of the norm along the last dimension.
+
+    >>> corner = path_stats(torch.tensor([[[0.0, 0.0]], [[3.0, 0.0]], [[3.0, 4.0]]]))
+    >>> corner.arc_to_chord, corner.max_turn
+    (tensor([1.4000]), tensor([1.5708]))
     """
     measures = _measure("path_stats", (states,), lengths, norm)
     return _summarise(measures[:, :-1], measures[_LENGTH, -1])
@@ -49,16 +53,23 @@ def path_stats(states: Tensor, lengths: Lengths = None, *, norm: str = "euclidea
 
 def distance(a: Tensor, b: Tensor, lengths: Lengths = None, *, norm: str = "euclidean") -> Tensor:
     """``(B,)``: the distance between two states of shape ``(B, ...)``, as in :func:`path_stats`."""
+    require_batch("distance", "a", a)
+    require_batch("distance", "b", b)
+    require_choice("distance", "norm", norm, _NORMS)
+    if a.shape != b.shape:
+        raise ValueError(
+            f"distance: b must have the shape of a, {list(a.shape)}, got {described(b)}"
+        )
     return _measure("PathTracker", (a, b, b), lengths, norm)[_LENGTH, 0]
 
 
 class PathTracker:
     """:func:`path_stats`, one state at a time. It holds copies of the first and the last two.
 
-    Example:
-        >>> tracker = PathTracker()
-        >>> sample(field, z0, steps=50, callback=tracker.update)
-        >>> tracker.result().max_turn
+    >>> tracker = PathTracker()
+    >>> end = flow.sample(lambda z, t: -z, torch.ones(1, 4), steps=2, callback=tracker.update)
+    >>> tracker.result().profile[:, 0]
+    tensor([0.0000, 1.0000, 1.5000])
     """
 
     def __init__(self, lengths: Lengths = None, *, norm: str = "euclidean") -> None:

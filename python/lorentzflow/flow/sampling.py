@@ -70,6 +70,9 @@ def sample(
             is true. The loop ends early once it learns that all have stopped.
         record: also return every state.
         enable_grad: record gradients through the whole integration.
+
+    >>> sample(lambda z, t: -z, torch.ones(1, 2), steps=2).state
+    tensor([[0.2500, 0.2500]])
     """
     times = _times(steps, timesteps, schedule)
     require_batch("sample", "z0", z0)

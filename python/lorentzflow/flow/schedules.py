@@ -60,6 +60,9 @@ def timesteps(
 
     For u uniform on [0, 1], ``"linear"`` is u, ``"cosine"`` is 1 − cos(πu/2), ``"power"`` is
     1 − (1 − u)² and ``"quadratic"`` is u².
+
+    >>> timesteps(4, "quadratic")
+    tensor([0.0000, 0.0625, 0.2500, 0.5625, 1.0000])
     """
     checked_grid("timesteps", "start and end", [start, end])
     times = scheduled("timesteps", steps, schedule, start, end)
@@ -73,6 +76,9 @@ def arc_length_timesteps(profile: Grid, steps: int, *, times: Grid | None = None
         profile: the arc length up to each of the reference's T states, so starting at 0: ``(T,)``,
             or ``(T, B)`` as in :attr:`PathStats.profile`, where each clip that moves counts alike.
         times: the times of those states; by default uniform on [0, 1].
+
+    >>> arc_length_timesteps([0.0, 1.0, 5.0], 2)
+    tensor([0.0000, 0.6875, 1.0000])
     """
     op = "arc_length_timesteps"
     require_count(op, "steps", steps)

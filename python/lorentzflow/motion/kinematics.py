@@ -49,6 +49,9 @@ def mpjpe(joints: Tensor, target: Tensor, lengths: Lengths = None) -> Tensor:
     Args:
         joints: shape ``(..., frames, joints, 3)``, as is ``target``.
         lengths: ``(...)`` counts of valid frames. Later frames are not read.
+
+    >>> mpjpe(torch.zeros(1, 2, 3), torch.tensor([[[3.0, 4.0, 0.0], [0.0, 0.0, 1.0]]]))
+    tensor(3.)
     """
     return masked_call("mpjpe", (joints, target), lengths, ())
 
