@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from lorentzflow._checks import described, require_batch, require_choice
 from lorentzflow._native import Scalar
 from lorentzflow._stepping import Replay, run_steps, without_gradients
-from lorentzflow.flow._checks import described, require_batch, require_choice
 from lorentzflow.flow.guidance import built_in_guidance, guided_step, is_guided
 from lorentzflow.flow.schedules import Grid, checked_grid, scheduled
 
@@ -70,6 +70,9 @@ def sample(
             is true. The loop ends early once it learns that all have stopped.
         record: also return every state.
         enable_grad: record gradients through the whole integration.
+
+    >>> sample(lambda z, t: -z, torch.ones(1, 2), steps=2).state
+    tensor([[0.2500, 0.2500]])
     """
     times = _times(steps, timesteps, schedule)
     require_batch("sample", "z0", z0)
