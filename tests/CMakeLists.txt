@@ -24,8 +24,8 @@ add_backend(checked_kernels checked_emulated ${cuda_sources} NAMESPACE emulated
             OPTIONS -xc++ ${checked})
 add_cpu_levels(checked_kernels checked_ OPTIONS ${checked})
 
-add_executable(kernel_tests cpp/backends_test.cpp cpp/emulator_test.cpp cpp/math_test.cpp
-                            ${emulator_sources})
+add_executable(kernel_tests cpp/backends_test.cpp cpp/emulator_test.cpp cpp/flow_test.cpp
+                            cpp/math_test.cpp ${emulator_sources})
 target_compile_definitions(kernel_tests PRIVATE LF_TARGET=emulated)
 target_compile_options(kernel_tests PRIVATE ${checked})
 target_link_options(kernel_tests PRIVATE ${sanitizers})

@@ -1,0 +1,170 @@
+// The flow and motion kernels of the emulated GPU against the CPU's, on buffers of exactly the
+// right size, so that the sanitizers see any stray access by either.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/flow_backend.h"
+#include "tests/cpp/compare_backends.h"
+
+namespace lf {
+namespace {
+
+template <class T>
+class Flow : public testing::Test {};
+using RealTypes = testing::Types<float, double>;
+TYPED_TEST_SUITE(Flow, RealTypes, );
+
+// compare_backends, with each back end's flow kernels.
+template <class T, class F>
+void compare_flow(const F& calls) {
+  const auto of_type = [](const auto& backend) -> const auto& {
+    if constexpr (sizeof(T) == 4) {
+      return backend.f32;
+    } else {
+      return backend.f64;
+    }
+  };
+  compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
+    const Backend* backend = &cuda_backend();
+    for (const Backend* const* level = cpu_backends(); *level; ++level) {
+      if (&of_type(**level) == &kernels) backend = *level;
+    }
+    calls(of_type(*backend->flow), context, results);
+  });
+}
+
+template <class T>
+void compare_guided_step(int64_t batch, int64_t size, bool per_sample, T rescale) {
+  SCOPED_TRACE(testing::Message() << batch << "×" << size << ", rescale " << rescale);
+  const std::vector<T> z = random_rows<T>(batch, size);
+  const std::vector<T> cond = random_rows<T>(batch, size);
+  const std::vector<T> uncond = random_rows<T>(batch, size);
+  const std::vector<T> settings = random_rows<T>(batch, 1);
+  const Scalar<T> setting{{per_sample ? settings.data() : nullptr, 0, per_sample}, T(2.5)};
+  const GuidedStep<T> step{batch,         size,    z.data(), cond.data(),
+                           uncond.data(), setting, setting,  {{}, rescale}};
+
+  compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
+    const auto samples = [&] { return results.add(batch * size); };
+    kernels.guided_step(context, step, samples());
+    kernels.guided_step_backward(context, step, {z.data(), nullptr, samples()});
+    kernels.guided_step_backward(context, step,
+                                 {z.data(), samples(), samples(), samples(), results.add(batch),
+                                  results.add(batch), results.add(batch)});
+  });
+}
+
+TYPED_TEST(Flow, GuidedStep) {
+  using T = TypeParam;
+  for (const int64_t size : {1, 19, 530}) {
+    compare_guided_step<T>(2, size, false, 0);
+    compare_guided_step<T>(2, size, true, T(0.7));
+  }
+  compare_guided_step<T>(1, 16411, true, 0);  // more than one piece on every back end
+}
+
+template <class T>
+void compare_paths(int64_t count, int64_t frame_size, int64_t point_size, const int64_t* lengths) {
+  SCOPED_TRACE(testing::Message() << count << " states, frames of " << frame_size);
+  const Clips clips{2, 3, frame_size, lengths};
+  const auto random_states = [&](int64_t states) {
+    return random_rows<T>(states * clips.batch, clips.frames * frame_size);
+  };
+  const std::vector<T> states = random_states(count);
+  const std::vector<T> window[] = {random_states(1), random_states(1), random_states(1)};
+
+  compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
+    kernels.path_steps(context, {clips, point_size, count, states.data()},
+                       results.add(kStepMeasures * count * clips.batch));
+    kernels.path_steps(
+        context,
+        {clips, point_size, 1, nullptr, window[0].data(), window[1].data(), window[2].data()},
+        results.add(kStepMeasures * clips.batch));
+  });
+}
+
+TYPED_TEST(Flow, PathSteps) {
+  const std::vector<int64_t> lengths{1, 3};
+  compare_paths<TypeParam>(1, 1, 0, nullptr);
+  compare_paths<TypeParam>(5, 201, 0, nullptr);
+  compare_paths<TypeParam>(6, 21, 3, lengths.data());
+}
+
+TYPED_TEST(Flow, JointErrors) {
+  using T = TypeParam;
+  constexpr int64_t kFrames = 25;
+  const std::vector<int64_t> lengths{1, kFrames};
+  const std::vector<T> upstream = random_rows<T>(2, 1);
+  for (const int64_t frame_size : {3, 66}) {
+    const std::vector<T> joints = random_rows<T>(2 * kFrames, frame_size);
+    const std::vector<T> target = random_rows<T>(2 * kFrames, frame_size);
+    compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
+      for (const bool rms : {false, true}) {
+        const Clips clips{2, kFrames, frame_size,
+                          rms == (frame_size == 3) ? lengths.data() : nullptr};
+        const JointError<T> error{clips, rms, joints.data(), target.data()};
+        kernels.joint_error(context, error, results.add(2));
+        kernels.joint_error_backward(context, error, upstream.data(),
+                                     results.add(std::ssize(joints)));
+      }
+    });
+  }
+}
+
+// A device cannot check its lengths first.
+TYPED_TEST(Flow, LengthsOutOfRangeGiveNanAndTouchNothingElse) {
+  using T = TypeParam;
+  const std::vector<int64_t> lengths{INT64_MIN, 0, 3, INT64_MAX};
+  const Clips clips{4, 2, 3, lengths.data()};
+  const std::vector<T> values = random_rows<T>(4, 6);
+
+  compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& /*results*/) {
+    const auto expect_nan = [&](int64_t count, const auto& write) {
+      std::vector<T> out(count);
+      write(out.data());
+      EXPECT_TRUE(std::ranges::all_of(out, [](T value) { return std::isnan(value); }));
+    };
+    const JointError<T> error{clips, true, values.data(), values.data()};
+    expect_nan(4, [&](T* out) { kernels.joint_error(context, error, out); });
+    expect_nan(24,
+               [&](T* out) { kernels.joint_error_backward(context, error, values.data(), out); });
+    expect_nan(4 * int64_t{kStepMeasures}, [&](T* out) {
+      kernels.path_steps(context, {clips, 3, 1, values.data()}, out);
+    });
+  });
+}
+
+template <class T>
+void compare_recover(int64_t batch, int64_t frames, int64_t joints, int64_t spare_features) {
+  SCOPED_TRACE(testing::Message() << batch << "×" << frames << ", " << joints << " joints");
+  const int64_t features = kFirstJoint + 3 * (joints - 1) + spare_features;
+  const std::vector<T> data = random_rows<T>(batch * frames, features);
+  const std::vector<T> upstream = random_rows<T>(batch * frames, 3 * joints);
+  const std::vector<T> mean = random_rows<T>(1, features);
+  const std::vector<T> deviation = random_rows<T>(1, features);
+  Motion<T> motion{batch, frames, features, joints, -1, {data.data(), frames * features, features}};
+  if (batch > 1) {
+    motion.mean = mean.data();
+    motion.std = deviation.data();
+  }
+
+  compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
+    T* poses = results.add(batch * kPosePlanes * frames);
+    kernels.recover(context, motion, poses, results.add(std::ssize(upstream)));
+    kernels.recover_backward(context, motion,
+                             {upstream.data(), poses, motion.std, results.add(std::ssize(data))});
+  });
+}
+
+TYPED_TEST(Flow, KinematicMap) {
+  // Each remainder of a register's triples, with nothing after the last joint.
+  for (int64_t joints = 1; joints <= 7; ++joints) compare_recover<TypeParam>(2, 2, joints, 0);
+  compare_recover<TypeParam>(1, 1, 22, 0);
+  compare_recover<TypeParam>(2, 11, 22, 196);
+  compare_recover<TypeParam>(1, 515, 2, 1);  // more than one tile of a block's scan
+}
+
+}  // namespace
+}  // namespace lf
