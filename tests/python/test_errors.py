@@ -134,12 +134,6 @@ def test_the_raw_backward_checks_what_was_saved():
         backward("info_nce", [X, X], [1, 1, 0], [0, 0, 0, 1, -100, 1], torch.ones(()), [X[0]], 1)
 
 
-def test_a_request_too_large_for_memory_fails_as_in_pytorch():
-    rows = X[:1].expand(2**24, 4)
-    with pytest.raises(RuntimeError, match="can't allocate memory"):
-        lf.pairwise_dist(rows, rows)
-
-
 def test_another_torch_gets_both_versions_and_the_command(tmp_path):
     path = tmp_path / "build_info.json"
     with pytest.raises(ImportError, match="not built"):

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 
 import lorentzflow as lf
 import reference as ref
-from samples import assert_gradients, assert_relative, gradients, points
+from lorentzflow.compat import meru
+from op_table import ALL_OPS
+from samples import assert_gradients, assert_relative, assert_within, gradients, points
 
 
 def test_backward_through_logmap0_of_a_projection(row_backend):
@@ -36,6 +38,41 @@ def test_zero_features_and_equal_points_with_learnable_curvature(pair_backend):
 
     inputs = [features, torch.tensor(1.3)]
     assert_gradients(partial(pair_backend, partial(loss, lf)), partial(loss, ref), inputs)
+
+
+@pytest.mark.parametrize("op", ALL_OPS, ids=repr)
+def test_equal_points_zero_vectors_and_the_origin_keep_every_op_finite(row_backend, op):
+    inputs = op.inputs()
+    point = points(5, 3)
+    point[0] = 0
+    for k, kind in enumerate(op.arguments):
+        if kind in "pvsb":
+            inputs[k] = point if kind == "p" else 0 * inputs[k]
+    result, found = gradients(partial(row_backend, op.fused), inputs)
+    assert_relative(result, op.reference(*inputs), 1e-4, 1e-6)
+    assert all(gradient.isfinite().all() for gradient in found)
+
+
+@pytest.mark.parametrize("dim", [1, 8])
+def test_collinear_points_have_no_angle_gradient(row_backend, dim):
+    parent, child = torch.randn(2, 200, 1) * (torch.arange(dim + 1) == 1)
+    _, found = gradients(partial(row_backend, lf.exterior_angle), [parent, child])
+    assert_within(torch.stack(found), 1e-5)
+
+
+def test_a_vanishing_row_counts_as_zero(pair_backend):
+    x, y = points(2, 40, 5)
+    x *= torch.logspace(0, -44, 40)[:, None]
+    for sides in ([x, y], [y, x]):
+        options = {"temperature": 0.5, "reduction": "none"}
+        fused, exact = (
+            partial(pair_backend, lf.info_nce, **options),
+            partial(ref.info_nce, **options),
+        )
+        assert_relative(fused(*sides), exact(*sides), 1e-4)
+        assert_gradients(fused, exact, sides)
+    angles = -pair_backend(meru.oxy_angle_eval, x[:, 1:], y[:, 1:]).T
+    assert_within((angles - ref.pairwise_angle(x, y)) * angles.any(-1, True), 1e-4)
 
 
 def test_close_points_near_the_origin(pair_backend):
@@ -81,6 +118,29 @@ def test_many_bfloat16_rows_against_few_classes(backend):
     wanted_loss = partial(ref.info_nce, x, distances=ref.textbook_pairwise_dist, **options)
     _, (wanted,) = gradients(wanted_loss, [y.double()], torch.tensor(1.0))
     assert_relative(found, wanted, 2**-8, 1e-5 * wanted.abs().max().item())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", ["sqdist", "pairwise_dist", "nearest", "flow_loss"])
+def test_a_half_gradient_that_many_rows_share_is_summed_in_float32(real_backend, op, dtype):
+    x, y, target = points(8192, 128), points(32, 128), torch.randint(32, (8192,))
+    options = {"step": 0.1, "temperature": 0.1}
+    loss = {
+        "sqdist": lambda x, y: lf.sqdist(x.view(256, 32, -1), y),
+        "pairwise_dist": lf.pairwise_dist,
+        "nearest": lambda x, y: lf.nearest(x[:2048], y[:4], 4).values,
+        "flow_loss": lambda x, y: lf.hfm.flow_loss(x, x, x, y, target.to(x.device), **options)[0],
+    }[op]
+
+    def of_classes(x, y):
+        return gradients(lambda y: real_backend(loss, x, y).float().sum(), [y], torch.ones(()))[1][
+            0
+        ]
+
+    x, y = x.to(dtype), y.to(dtype)
+    wanted = of_classes(x.double(), y.double())
+    bound = torch.finfo(dtype).eps / 2
+    assert_relative(of_classes(x, y), wanted, bound, 1e-4 * wanted.abs().max().item())
 
 
 def test_a_result_of_more_than_two_billion_elements(real_backend):
