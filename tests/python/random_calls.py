@@ -239,6 +239,26 @@ def guided_step(draw):
     return Call(flow.guided_step, expected_step, inputs)
 
 
+def sample(draw):
+    """Velocities that grow with time alone, which Heun's method integrates exactly."""
+    batch, size = draw.sizes(0, 1)
+    steps, schedule = draw.randint(1, 4), draw.choice(flow.SCHEDULES)
+
+    def fused(z, cond, uncond, guidance):
+        def field(velocity):
+            return lambda z, t: velocity * (1 + t[:, None])
+
+        options = {"steps": steps, "schedule": schedule, "method": "heun", "enable_grad": True}
+        return flow.sample(field(cond), z, uncond=field(uncond), guidance=guidance, **options).state
+
+    def reference(z, cond, uncond, guidance):
+        return z + 1.5 * (uncond + guidance * (cond - uncond))
+
+    draw.dtypes = [draw.choice([torch.float16, torch.bfloat16, torch.float32])]  # t is float32
+    inputs = [draw.normal(batch, size, repeatable=2) for _ in range(3)]
+    return Call(fused, reference, [*inputs, draw.per_row([batch], 4)], rounds_on_the_way=True)
+
+
 def lengths_of(draw, batch, frames):
     return draw.integers(1, frames + 1, batch) if draw.chance(0.5) else None
 
@@ -321,6 +341,7 @@ ROW_CALLS = {
     ),
     "flow_matching.path": geodesic_path,
     "guided_step": guided_step,
+    "sample": sample,
     "path_stats": partial(path_stats, flow.path_stats),
     "PathTracker": partial(path_stats, tracked),
     "recover_from_ric": recover_from_ric,

@@ -84,8 +84,8 @@ def test_after_a_fork_in_the_middle_of_another_threads_op():
     busy.result()
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_in_dataloader_workers(start):
+@pytest.mark.parametrize(("start", "workers"), [("fork", 2), ("spawn", 1)])
+def test_in_dataloader_workers(start, workers):
     """Results come back through shared memory, the large ones out of a buffer that is kept."""
     x = points(600, 512)
     jobs = [partial(lf.logmap0, x), partial(lf.pairwise_dist, x, x), partial(lf.nearest, x, x, 3)]
@@ -94,7 +94,7 @@ def test_in_dataloader_workers(start):
         jobs,
         None,
         collate_fn=run,
-        num_workers=1 + (start == "fork"),
+        num_workers=workers,
         multiprocessing_context=start,
         timeout=120,
     )
