@@ -1,76 +1,148 @@
-"""python -m benchmarks: prints a Markdown table, and saves it with the raw figures."""
+"""Times the fixed cases and a fresh sweep, prints the tables, and saves them with charts."""
 
 import argparse
+import importlib.util
 import json
+import random
 import re
+import sys
 import time
+import traceback
 import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import lorentzflow as lf
-from benchmarks import adapters, flow, pairs, rows, training
-from benchmarks.harness import LIMIT, OURS, Report, Suite, hardware, measure
+from benchmarks import fixed, memory, report, sweep
+from benchmarks.cells import Cell
+from benchmarks.contests import contest
+from benchmarks.harness import hardware, measure
+from benchmarks.report import Record
 
-# The pair ops come first: a GPU check has time for only part of the list.
-SUITES: list[Suite] = [pairs.suite, rows.suite, training.suite, flow.suite, adapters.suite]
-HEADER = (
-    "| work | size | ours, µs | spread | fastest baseline, µs | speed-up | ours ÷ limit |\n"
-    "|---|---|--:|--:|--:|--:|--:|"
-)
+FIXED_SECONDS, SWEEP_SECONDS = 1.0, 0.3
 
 
-def table_row(result: dict[str, Any]) -> str:
-    times = {name: figures["us"] for name, figures in result["times"].items()}
-    ours, limit = times.pop(OURS), times.pop(LIMIT, None)
-    fastest = min(times, key=lambda name: times[name])
-    cells = [
-        result["name"],
-        result["size"],
-        f"{ours:,.1f}" if ours < 100 else f"{ours:,.0f}",
-        f"{result['times'][OURS]['spread']:.0%}",
-        f"{times[fastest]:,.0f} ({fastest})",
-        f"{times[fastest] / ours:.1f}×",
-        f"{ours / limit:.2f}" if limit else "",
-    ]
-    return "| " + " | ".join(cells) + " |"
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--part", choices=("fixed", "sweep"), help="by default, both")
+    add("--only", default="", help="a regular expression for 'work size'")
+    add("--headline", action="store_true", help="only the main fixed cases")
+    add("--cells", type=int, default=150, help="how many cells the sweep draws")
+    add("--seed", type=int, default=random.randrange(10**6), help="repeats a sweep")
+    add("--no-inductor", dest="inductor", action="store_false", help="quick: compiles nothing")
+    add("--seconds", type=float, help=f"per case: {FIXED_SECONDS}, or {SWEEP_SECONDS} in the sweep")
+    add("--budget", type=float, default=float("inf"), help="start no case after this many seconds")
+    add("--out", type=Path, help="a folder for benchmarks.md, benchmarks.json and the charts")
+    add("--load", type=Path, nargs="+", help="measure nothing: report these benchmarks.json files")
+    return parser.parse_args()
+
+
+def wanted(options: argparse.Namespace, cell: Cell) -> bool:
+    return re.search(options.only, f"{cell.name} {cell.size}") is not None
+
+
+def cells(options: argparse.Namespace) -> Iterator[tuple[Cell, dict[str, Any]]]:
+    """Each cell, and what its result records beside the times."""
+    device = torch.device(options.device)
+    if options.part != "sweep":
+        for section, cases in fixed.sections(device).items():
+            for case in cases:
+                judged = case.target if device.type == "cpu" and options.inductor else None
+                if case.headline or not options.headline:
+                    yield case.cell, {"section": section, "target": judged and asdict(judged)}
+    if options.part != "fixed" and not options.headline:
+        print(f"The sweep's seed is {options.seed}", file=sys.stderr)
+        for cell, choice in sweep.plan(options.seed, options.cells, options.inductor):
+            yield cell, {"section": report.SWEEP, "axes": choice}
+
+
+def run(options: argparse.Namespace) -> Record:
+    device, start = torch.device(options.device), time.monotonic()
+    record: Record = {
+        "hardware": hardware(device),
+        "torch": torch.__version__,
+        "build": lf.build_info(),
+        "inductor": options.inductor,
+        "results": [],
+        "failures": [],
+    }
+    for cell, notes in cells(options):
+        if not wanted(options, cell):
+            continue
+        if time.monotonic() - start > options.budget:
+            print(f"Out of time before {cell.name} {cell.size}", file=sys.stderr)
+            return record
+        swept = notes["section"] == report.SWEEP
+        if swept:
+            record |= {"seed": options.seed, "axes": sweep.AXES}
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        seconds = options.seconds or (SWEEP_SECONDS if swept else FIXED_SECONDS)
+        try:
+            times = measure(contest(cell, device, options.inductor), device, seconds, prune=True)
+        except Exception as error:  # one cell must not cost the whole run
+            traceback.print_exc()
+            record["failures"].append(f"{cell.name}, {cell.size}: {error!r:.200}")
+            continue
+        result = {"name": cell.name, "size": cell.size, **asdict(cell), **notes, "times": times}
+        record["results"].append(result)
+        print(report.table_row(result), file=sys.stderr, flush=True)
+        save(record, options.out)
+    case = fixed.MEMORY_CASE
+    on_cpu = device.type == "cpu" and options.part != "sweep"
+    if on_cpu and not options.headline and wanted(options, case):
+        record["memory"] = {
+            "name": f"memory of {case.name}, {case.size}",
+            "mb": memory.in_fresh_process(case.op, *case.shape[1:]),
+            "target_mb": fixed.MEMORY_MB,
+        }
+    return record
+
+
+def load(paths: list[Path]) -> Record:
+    """A later file's result replaces an earlier one's for the same cell."""
+    records = [json.loads(path.read_text(encoding="utf-8")) for path in paths]
+    for key in ("hardware", "torch", "inductor"):
+        if len(found := {record[key] for record in records}) > 1:
+            sys.exit(f"--load: the files must agree on {key}, got {sorted(found)}")
+    results = {
+        (result["section"], result["name"], result["size"]): result
+        for record in records
+        for result in record["results"]
+    }
+    merged = {key: value for record in records for key, value in record.items()}
+    failures = [failure for record in records for failure in record["failures"]]
+    return merged | {"results": list(results.values()), "failures": failures}
+
+
+def save(record: Record, folder: Path | None) -> None:
+    """Called after each cell, so that a run which is cut short keeps what it has."""
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "benchmarks.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+        (folder / "benchmarks.md").write_text(report.markdown(record), encoding="utf-8")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", default="", help="a regular expression for 'work size'")
-    parser.add_argument("--headline", action="store_true", help="only the cases with a target")
-    parser.add_argument("--seconds", type=float, default=1.5, help="timing per case")
-    parser.add_argument("--budget", type=float, default=None, help="start no case after this long")
-    parser.add_argument("--out", type=Path, help="a folder for benchmarks.md and .json")
-    options = parser.parse_args()
-
+    options = parse()
     # Noise from inside Inductor.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
-    device, start = torch.device(options.device), time.monotonic()
-    record: dict[str, Any] = {"hardware": hardware(device), "build": lf.build_info(), "results": []}
-    report = Report(options.out, "benchmarks.md", device)
-    report.add(HEADER)
-    cases = [case for suite in SUITES for case in suite(device)]
-    for case in cases:
-        if not re.search(options.only, f"{case.name} {case.size}"):
-            continue
-        if options.headline and not case.headline:
-            continue
-        if options.budget is not None and time.monotonic() - start > options.budget:
-            print(f"Out of time before {case.name} {case.size}")
-            break
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        contest = case.build()
-        times = measure(contest, device, options.seconds)
-        record["results"].append({"name": case.name, "size": case.size, "times": times})
-        report.add(table_row(record["results"][-1]))
-        if options.out:
-            (options.out / "benchmarks.json").write_text(json.dumps(record, indent=1))
+    record = load(options.load) if options.load else run(options)
+    print(report.markdown(record))
+    save(record, options.out)
+    if options.out and importlib.util.find_spec("matplotlib"):
+        from benchmarks import charts
+
+        charts.draw(record, options.out)
+    elif options.out:
+        print("No charts: they need matplotlib", file=sys.stderr)
+    sys.exit(bool(record["failures"]))
 
 
 if __name__ == "__main__":

@@ -1,114 +1,190 @@
 """The adapters and modules, through the names that their users call."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import lorentzflow as lf
-from benchmarks import baselines
-from benchmarks.harness import OURS, Case, Contest, contenders, runner
-from benchmarks.rows import CURV, random_points
+from benchmarks import baselines, meru_baselines, pairs, rows
+from benchmarks.cells import LAYOUTS, TEMPERATURE, Function, Inputs, Op, Work
+from benchmarks.limits import bare_gemms, plain_pass
 from lorentzflow.compat import meru
 
-
-def _timed(space: Tensor) -> Tensor:
-    return baselines.with_time(space, CURV)
-
-
-def _exp_map0(u: Tensor) -> Tensor:
-    n = torch.linalg.vector_norm(u, dim=-1, keepdim=True).clamp(1e-8, 11.09)
-    return (n.exp() - (-n).exp()) / (2 * n) * u
-
-
-def _log_map0(x: Tensor) -> Tensor:
-    sinh = torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-8)
-    return (sinh + (1 + sinh * sinh).sqrt()).log() / sinh * x
-
-
-def _half_aperture(x: Tensor) -> Tensor:
-    return (0.2 / torch.linalg.vector_norm(x, dim=-1)).clamp_max(1 - 1e-7).asin()
-
-
-def _oxy_angle(x: Tensor, y: Tensor) -> Tensor:
-    xx, x_time, y_time = (x * x).sum(-1), _timed(x)[:, 0], _timed(y)[:, 0]
-    cosh = (x_time * y_time - (x * y).sum(-1)).clamp_min(1 + 1e-7)
-    return ((y_time - cosh * x_time) / (xx * (cosh * cosh - 1)).sqrt()).clamp(-1, 1).acos()
-
-
-MERU_ROWS: dict[str, tuple[Callable[..., Tensor], int]] = {
-    "exp_map0": (_exp_map0, 1),
-    "log_map0": (_log_map0, 1),
-    "half_aperture": (_half_aperture, 1),
-    "oxy_angle": (_oxy_angle, 2),
+MERU_ROWS = {"exp_map0": "p", "log_map0": "p", "half_aperture": "p", "oxy_angle": "pp"}
+MERU_PAIRS = ("pairwise_inner", "pairwise_dist", "oxy_angle_eval")
+# Each method's arguments, as in rows.ARGUMENTS, and its formula.
+GEOOPT_ROWS: dict[str, tuple[str, Function]] = {
+    **{
+        method: (rows.ARGUMENTS[name], getattr(baselines, name))
+        for name, method in rows.GEOOPT_NAMES.items()
+    },
+    "inner": ("pvv", baselines.tangent_inner),
+    "expmap0": ("o", lambda u, curv: baselines.expmap0(u[..., 1:], curv)),
+    "logmap0": ("p", lambda x, curv: F.pad(baselines.logmap0(x, curv), (1, 0))),
+    "transp0": ("po", baselines.transport0),
 }
-MERU_PAIRS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "pairwise_inner": lambda x, y: baselines.pairwise_cosh(_timed(x), _timed(y), -CURV),
-    "pairwise_dist": lambda x, y: baselines.pairwise_dist(_timed(x), _timed(y), CURV),
-    "oxy_angle_eval": lambda x, y: -baselines.pairwise_angle(_timed(x), _timed(y), CURV).mT,
+FLOW_MATCHING_ROWS = {
+    "expmap": "expmap",
+    "logmap": "logmap",
+    "projx": "project",
+    "proju": "project_tangent",
 }
 
 
-def _meru(name: str, rows: int, backward: bool, device: torch.device) -> Contest:
-    plain, count = MERU_ROWS[name] if name in MERU_ROWS else (MERU_PAIRS[name], 2)
-    inputs = [random_points(rows, 512, device)[:, 1:].contiguous() for _ in range(count)]
-    return contenders(getattr(meru, name), plain, inputs, backward)
+def _meru(name: str, make: Inputs) -> Work:
+    on_rows = name in MERU_ROWS
+    points = rows.arguments(MERU_ROWS[name], make) if on_rows else pairs.sides(make)
+    spaces = [x.detach()[..., 1:] for x in points]
+    if name == "exp_map0":
+        spaces = [lf.logmap0(points[0].detach())]
+    inputs = [*map(make.given, spaces), make.curv]
+    symmetric = name == "contrastive_loss"
+    if symmetric:
+        inputs.append(make.scalar(1 / TEMPERATURE))
+    limit = None if on_rows else pairs.gemms(make, 3 + symmetric)
+    return Work(getattr(meru, name), getattr(meru_baselines, name), inputs, limit)
 
 
-def _geoopt(method: str, rows: int, device: torch.device) -> Contest:
+def _manifolds(make: Inputs) -> tuple[Any, Any]:
+    """Ours and geoopt's, which share one ``k``."""
     import geoopt
 
-    x, y = random_points(rows, 512, device), random_points(rows, 512, device)
-    v = 0.1 * lf.logmap(x, y)
+    ours, theirs = lf.compat.geoopt.Lorentz(), geoopt.Lorentz()
+    k = torch.tensor(1 / make.cell.curv, dtype=make.wide, device=make.device)
+    ours.k = theirs.k = torch.nn.Parameter(k, make.cell.learnt)
+    return ours, theirs
 
-    def run_with(manifold: Any) -> Callable[[], object]:
-        if method != "RiemannianAdam.step":
-            inputs = {"expmap": (x, v), "transp": (x, y, v)}.get(method, (x, y))
-            return runner(getattr(manifold, method), inputs, False)
+
+def _geoopt(name: str, make: Inputs) -> Work:
+    ours, theirs = _manifolds(make)
+    if name == "cdist":
+        plain: Function = baselines.pairwise_dist
+        tensors, limit = [*pairs.sides(make)], pairs.gemms(make)
+    else:
+        letters, plain = GEOOPT_ROWS[name]
+        tensors, limit = rows.arguments(letters, make), None
+
+    def method(manifold: Any) -> Function:
+        bound = getattr(manifold, name)
+        return lambda *inputs: bound(*inputs[:-1])
+
+    def formula(*inputs: Tensor) -> Any:
+        return plain(*inputs[:-1], 1 / inputs[-1] if make.cell.learnt else make.cell.curv)
+
+    peers = {"geoopt": method(theirs)} if hasattr(theirs, name) else {}
+    return Work(method(ours), formula, [*tensors, ours.k], limit, peers)
+
+
+def _adam_step(make: Inputs) -> Work:
+    import geoopt
+
+    x, v = rows.arguments("pv", make)
+
+    def stepper(manifold: Any) -> Function:
         parameter = geoopt.ManifoldParameter(x.clone(), manifold=manifold)
-        parameter.grad = v
-        step: Callable[[], object] = geoopt.optim.RiemannianAdam([parameter], lr=1e-4).step
+        parameter.grad = v.clone()
+        optimizer = geoopt.optim.RiemannianAdam([parameter], lr=1e-4)
+
+        def step() -> Any:
+            optimizer.step()
+            return parameter.detach()
+
         return step
 
-    manifolds = {OURS: lf.compat.geoopt.Lorentz(), "geoopt": geoopt.Lorentz()}
-    return {name: run_with(manifold.to(device)) for name, manifold in manifolds.items()}
+    ours, theirs = map(stepper, _manifolds(make))
+    # The point, its gradient and two moments are read, and all but the gradient written.
+    limit = plain_pass(4 * x.nbytes, 3 * x.nbytes, make.device)
+    return Work(ours, theirs, [], limit, compile_whole=False)
 
 
-def _geodesic_path(rows: int, device: torch.device) -> Contest:
+def _flow_matching(method: str, make: Inputs) -> Work:
+    name = FLOW_MATCHING_ROWS[method]
+    bound = getattr(lf.compat.flow_matching.Lorentz(make.curv), method)
+    inputs = [*rows.arguments(rows.ARGUMENTS[name], make), make.curv]
+    return Work(lambda *inputs: bound(*inputs[:-1]), getattr(baselines, name), inputs)
+
+
+def _geodesic_path(make: Inputs) -> Work:
     from flow_matching.path.scheduler import CondOTScheduler
 
-    x, y = random_points(rows, 512, device), random_points(rows, 512, device)
     adapter = lf.compat.flow_matching
-    path = adapter.GeodesicProbPath(CondOTScheduler(), adapter.Lorentz())
-    inputs = [x, y, torch.rand(rows, device=device)]
-    return contenders(path.sample, baselines.geodesic_with_velocity, inputs, False)
+    path = adapter.GeodesicProbPath(CondOTScheduler(), adapter.Lorentz(make.curv))
+
+    def ours(x: Tensor, y: Tensor, t: Tensor, curv: Any) -> tuple[Tensor, Tensor]:
+        drawn = path.sample(x, y, t)
+        return drawn.x_t, drawn.dx_t
+
+    x, y, t = rows.arguments("ppt", make)
+    return Work(ours, baselines.geodesic_with_velocity, [x, y, t.detach()[:, 0], make.curv])
 
 
-def suite(device: torch.device) -> Iterator[Case]:
-    for name, rows in product(MERU_ROWS, (32, 8192)):
-        yield Case(
-            f"compat.meru.{name} + backward",
-            f"{rows}×512",
-            partial(_meru, name, rows, True, device),
-        )
-    for name in MERU_PAIRS:
-        yield Case(
-            f"compat.meru.{name}", "2048×2048×512", partial(_meru, name, 2048, False, device)
-        )
-    if importlib.util.find_spec("geoopt"):
-        methods = ("dist", "expmap", "logmap", "transp", "RiemannianAdam.step")
-        for method, rows in product(methods, (32, 8192)):
-            yield Case(
-                f"compat.geoopt {method}", f"{rows}×512", partial(_geoopt, method, rows, device)
-            )
+def _head(make: Inputs) -> Work:
+    """The shape is batch×features×D."""
+    batch, width, dim = make.cell.shape
+    head = lf.nn.LorentzHead(width, dim).to(make.device, make.dtype)
+    head.requires_grad_(make.cell.backward)
+
+    def plain(features: Tensor, curv: Any, weight: Tensor, log_scale: Tensor) -> Tensor:
+        return baselines.expmap0(F.linear(features, weight) * log_scale.exp(), curv)
+
+    inputs = [make.given(make.noise(batch, width)), make.curv, *head.parameters()]
+    limit = bare_gemms(make, batch, dim, width, 3 if make.cell.backward else 1)
+    return Work(lambda features, curv, *_: head(features, curv), plain, inputs, limit)
+
+
+def _info_nce_module(make: Inputs) -> Work:
+    loss = lf.nn.InfoNCELoss(TEMPERATURE, learnable=make.cell.learnt).to(make.device, make.wide)
+    x, y = pairs.sides(make)
+    target = make.labels(len(y), len(x))
+    return Work(
+        lambda x, y, curv, _: loss(x, y, target, curv=curv),
+        lambda x, y, curv, log: baselines.info_nce(x, y, curv, log.exp(), False, target),
+        [x, y, make.curv, loss.temperature.log_value],
+        pairs.gemms(make),
+    )
+
+
+def _entailment_module(make: Inputs) -> Work:
+    inputs = [*rows.arguments("pp", make), make.curv]
+    return Work(
+        lf.nn.EntailmentLoss(), lambda *inputs: baselines.entailment_loss(*inputs).mean(), inputs
+    )
+
+
+def _ops() -> dict[str, Op]:
+    listed: list[tuple[str, str, Function, str, tuple[str, ...]]] = []
+    unbroadcast = rows.layouts("p")
+    for name, letters in MERU_ROWS.items():
+        listed.append(("meru", name, partial(_meru, name), "rows", rows.layouts(letters)))
+    listed += [("meru", name, partial(_meru, name), "pairs", LAYOUTS) for name in MERU_PAIRS]
+    listed += [
+        ("meru", "contrastive_loss", partial(_meru, "contrastive_loss"), "square", unbroadcast),
+        ("nn", "LorentzHead", _head, "pairs", unbroadcast),
+        ("nn", "InfoNCELoss", _info_nce_module, "pairs", unbroadcast),
+        ("nn", "EntailmentLoss", _entailment_module, "rows", LAYOUTS),
+    ]
+    if rows.HAS_GEOOPT:
+        for name, (letters, _) in GEOOPT_ROWS.items():
+            listed.append(("geoopt", name, partial(_geoopt, name), "rows", rows.layouts(letters)))
+        listed += [
+            ("geoopt", "cdist", partial(_geoopt, "cdist"), "pairs", LAYOUTS),
+            ("geoopt", "RiemannianAdam.step", _adam_step, "fixed", unbroadcast),
+        ]
     if importlib.util.find_spec("flow_matching"):
-        for rows in (32, 8192):
-            yield Case(
-                "compat.flow_matching path.sample",
-                f"{rows}×512",
-                partial(_geodesic_path, rows, device),
+        for method, name in FLOW_MATCHING_ROWS.items():
+            layouts = rows.layouts(rows.ARGUMENTS[name])
+            listed.append(
+                ("flow_matching", method, partial(_flow_matching, method), "rows", layouts)
             )
+        listed.append(("flow_matching", "path.sample", _geodesic_path, "rows", unbroadcast))
+    return {
+        f"{way}.{name}": Op(build, family, (way,), layouts)
+        for way, name, build, family, layouts in listed
+    }
+
+
+OPS = _ops()

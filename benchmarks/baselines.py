@@ -1,15 +1,18 @@
-"""The usual float32 formulas, written for speed. They do less than lorentzflow: they trust the time
+"""The usual formulas, written for speed. They do less than lorentzflow: they trust the time
 column, and cancel far from the origin.
 
 Per-row functions are written with exp and log, which Inductor evaluates once a row. It would
 evaluate cosh or acosh once an element.
 """
 
-import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+import lorentzflow as lf
+from benchmarks.cells import Function, Scalar
 
 EPS = 1e-7
 
@@ -18,141 +21,157 @@ def _inner(u: Tensor, v: Tensor) -> Tensor:
     return (u * v).sum(-1, keepdim=True) - 2 * u[..., :1] * v[..., :1]
 
 
-def _norm(u: Tensor) -> Tensor:
+def norm(u: Tensor) -> Tensor:
     return torch.linalg.vector_norm(u, dim=-1, keepdim=True).clamp_min(EPS)
 
 
-def _cosh_sinh(n: Tensor) -> tuple[Tensor, Tensor]:
+def cosh_sinh(n: Tensor) -> tuple[Tensor, Tensor]:
     grown, shrunk = n.exp(), (-n).exp()
     return (grown + shrunk) / 2, (grown - shrunk) / 2
 
 
-def _cosh_sinh_delta(x: Tensor, y: Tensor, curv: float) -> tuple[Tensor, Tensor, Tensor]:
+def _cosh_sinh_delta(x: Tensor, y: Tensor, curv: Scalar) -> tuple[Tensor, Tensor, Tensor]:
     cosh = (-curv * _inner(x, y)).clamp_min(1 + EPS)
     sinh = (cosh * cosh - 1).sqrt()
     return cosh, sinh, (cosh + sinh).log()
 
 
-def with_time(space: Tensor, curv: float) -> Tensor:
-    return torch.cat([(1 / curv + _norm(space).square()).sqrt(), space], -1)
+def with_time(space: Tensor, curv: Scalar) -> Tensor:
+    return torch.cat([(1 / curv + norm(space).square()).sqrt(), space], -1)
 
 
 def inner(u: Tensor, v: Tensor) -> Tensor:
     return _inner(u, v).squeeze(-1)
 
 
-def tangent_inner(x: Tensor, u: Tensor, v: Tensor, curv: float) -> Tensor:
+def tangent_inner(x: Tensor, u: Tensor, v: Tensor, curv: Scalar) -> Tensor:
     space = x[..., 1:]
     times = (space * u[..., 1:]).sum(-1) * (space * v[..., 1:]).sum(-1) / x[..., 0].square()
     return (u[..., 1:] * v[..., 1:]).sum(-1) - times
 
 
-def project(x: Tensor, curv: float) -> Tensor:
+def project(x: Tensor, curv: Scalar) -> Tensor:
     return with_time(x[..., 1:], curv)
 
 
-def project_tangent(x: Tensor, f: Tensor, curv: float) -> Tensor:
+def project_tangent(x: Tensor, f: Tensor, curv: Scalar) -> Tensor:
     return torch.addcmul(f, curv * _inner(x, f), x)
 
 
-def expmap0(u: Tensor, curv: float) -> Tensor:
-    n = curv**0.5 * _norm(u)
-    cosh, sinh = _cosh_sinh(n)
+def expmap0(u: Tensor, curv: Scalar) -> Tensor:
+    n = curv**0.5 * norm(u)
+    cosh, sinh = cosh_sinh(n)
     return torch.cat([cosh / curv**0.5, sinh / n * u], -1)
 
 
-def logmap0(x: Tensor, curv: float) -> Tensor:
-    sinh = curv**0.5 * _norm(x[..., 1:])
+def logmap0(x: Tensor, curv: Scalar) -> Tensor:
+    sinh = curv**0.5 * norm(x[..., 1:])
     return (sinh + (1 + sinh * sinh).sqrt()).log() / sinh * x[..., 1:]
 
 
-def expmap(x: Tensor, v: Tensor, curv: float) -> Tensor:
+def expmap(x: Tensor, v: Tensor, curv: Scalar) -> Tensor:
     n = (curv * _inner(v, v)).clamp_min(EPS).sqrt()
-    cosh, sinh = _cosh_sinh(n)
+    cosh, sinh = cosh_sinh(n)
     return torch.addcmul(cosh * x, sinh / n, v)
 
 
-def logmap(x: Tensor, y: Tensor, curv: float) -> Tensor:
+def logmap(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
     cosh, sinh, delta = _cosh_sinh_delta(x, y, curv)
     factor = delta / sinh
     return torch.addcmul(factor * y, -factor * cosh, x)
 
 
-def geodesic(x: Tensor, y: Tensor, t: Tensor, curv: float) -> Tensor:
+def geodesic(x: Tensor, y: Tensor, t: Tensor, curv: Scalar) -> Tensor:
     _, sinh, delta = _cosh_sinh_delta(x, y, curv)
-    of_x, of_y = _cosh_sinh((1 - t) * delta)[1], _cosh_sinh(t * delta)[1]
+    of_x, of_y = cosh_sinh((1 - t) * delta)[1], cosh_sinh(t * delta)[1]
     return torch.addcmul(of_x / sinh * x, of_y / sinh, y)
 
 
-def geodesic_with_velocity(x: Tensor, y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-    _, sinh, delta = _cosh_sinh_delta(x, y, 1.0)
-    cosh_x, sinh_x = _cosh_sinh((1 - t[:, None]) * delta)
-    cosh_y, sinh_y = _cosh_sinh(t[:, None] * delta)
+def training_pair(
+    x: Tensor, y: Tensor, t: Tensor, step: float, curv: Scalar
+) -> tuple[Tensor, Tensor]:
+    now, later = geodesic(x, y, torch.stack([t, t + step]), curv)
+    return now, later
+
+
+def geodesic_with_velocity(x: Tensor, y: Tensor, t: Tensor, curv: Scalar) -> tuple[Tensor, Tensor]:
+    _, sinh, delta = _cosh_sinh_delta(x, y, curv)
+    cosh_x, sinh_x = cosh_sinh((1 - t[:, None]) * delta)
+    cosh_y, sinh_y = cosh_sinh(t[:, None] * delta)
     velocity = torch.addcmul(delta * cosh_y / sinh * y, -delta * cosh_x / sinh, x)
     return torch.addcmul(sinh_x / sinh * x, sinh_y / sinh, y), velocity
 
 
-def euler_step(x: Tensor, f: Tensor, step: Tensor | float, curv: float) -> Tensor:
+def euler_step(x: Tensor, f: Tensor, step: Scalar, curv: Scalar) -> Tensor:
     normal = curv * _inner(x, f)
     n = step * (curv * _inner(f, f) + normal * normal).clamp_min(EPS).sqrt()
-    cosh, sinh = _cosh_sinh(n)
+    cosh, sinh = cosh_sinh(n)
     of_f = step * sinh / n
     return torch.addcmul(of_f * f, cosh + of_f * normal, x)
 
 
-def transport(x: Tensor, y: Tensor, v: Tensor, curv: float) -> Tensor:
+def transport(x: Tensor, y: Tensor, v: Tensor, curv: Scalar) -> Tensor:
     return torch.addcmul(v, curv * _inner(y, v) / (1 - curv * _inner(x, y)), x + y)
 
 
-def dist(x: Tensor, y: Tensor, curv: float) -> Tensor:
-    return (-curv * inner(x, y)).clamp_min(1 + EPS).acosh() / math.sqrt(curv)
+def transport0(y: Tensor, v: Tensor, curv: Scalar) -> Tensor:
+    factor = curv * _inner(y, v) / (1 + curv**0.5 * y[..., :1])
+    time = factor * (y[..., :1] + curv**-0.5)
+    return torch.cat([time, torch.addcmul(v[..., 1:], factor, y[..., 1:])], -1)
 
 
-def sqdist(x: Tensor, y: Tensor, curv: float) -> Tensor:
+def dist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
+    return (-curv * inner(x, y)).clamp_min(1 + EPS).acosh() / curv**0.5
+
+
+def sqdist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
     return dist(x, y, curv).square()
 
 
-def dist0(x: Tensor, curv: float) -> Tensor:
-    return (math.sqrt(curv) * _norm(x[..., 1:])).asinh().squeeze(-1) / math.sqrt(curv)
+def dist0(x: Tensor, curv: Scalar) -> Tensor:
+    return (curv**0.5 * norm(x[..., 1:])).asinh().squeeze(-1) / curv**0.5
 
 
-def to_poincare(x: Tensor, curv: float) -> Tensor:
-    return x[..., 1:] / (1 + math.sqrt(curv) * x[..., :1])
+def to_poincare(x: Tensor, curv: Scalar) -> Tensor:
+    return x[..., 1:] / (1 + curv**0.5 * x[..., :1])
 
 
-def from_poincare(p: Tensor, curv: float) -> Tensor:
-    room = 1 - curv * _norm(p).square()
-    return torch.cat([(2 / room - 1) / math.sqrt(curv), 2 / room * p], -1)
+def from_poincare(p: Tensor, curv: Scalar) -> Tensor:
+    room = 1 - curv * norm(p).square()
+    return torch.cat([(2 / room - 1) / curv**0.5, 2 / room * p], -1)
 
 
-def half_aperture(x: Tensor, curv: float) -> Tensor:
-    return (0.2 / (math.sqrt(curv) * _norm(x[..., 1:]))).clamp_max(1 - EPS).asin().squeeze(-1)
+def half_aperture(x: Tensor, curv: Scalar) -> Tensor:
+    return (0.2 / (curv**0.5 * norm(x[..., 1:]))).clamp_max(1 - EPS).asin().squeeze(-1)
 
 
-def _angle(parent: Tensor, child_time: Tensor, cosh: Tensor) -> Tensor:
+def angle(parent_norm: Tensor, parent_time: Tensor, child_time: Tensor, cosh: Tensor) -> Tensor:
     cosh = cosh.clamp_min(1 + EPS)
-    lengths = _norm(parent[..., 1:]) * (cosh * cosh - 1).sqrt()
-    return ((child_time - cosh * parent[..., :1]) / lengths).clamp(EPS - 1, 1 - EPS).acos()
+    lengths = parent_norm * (cosh * cosh - 1).sqrt()
+    return ((child_time - cosh * parent_time) / lengths).clamp(EPS - 1, 1 - EPS).acos()
 
 
-def exterior_angle(parent: Tensor, child: Tensor, curv: float) -> Tensor:
-    return _angle(parent, child[..., :1], -curv * _inner(parent, child)).squeeze(-1)
+def exterior_angle(parent: Tensor, child: Tensor, curv: Scalar) -> Tensor:
+    cosh = -curv * _inner(parent, child)
+    return angle(norm(parent[..., 1:]), parent[..., :1], child[..., :1], cosh).squeeze(-1)
 
 
-def entailment_loss(parent: Tensor, child: Tensor, curv: float) -> Tensor:
+def entailment_loss(parent: Tensor, child: Tensor, curv: Scalar) -> Tensor:
     return (exterior_angle(parent, child, curv) - half_aperture(parent, curv)).relu()
 
 
-def pairwise_cosh(x: Tensor, y: Tensor, curv: float) -> Tensor:
-    """One GEMM, with the sign and the curvature folded into an operand."""
-    return torch.cat([curv * x[..., :1], -curv * x[..., 1:]], -1) @ y.mT
+def folded(x: Tensor, curv: Scalar) -> Tensor:
+    """With the sign and the curvature folded in, so that one GEMM gives every cosh."""
+    return torch.cat([curv * x[..., :1], -curv * x[..., 1:]], -1)
 
 
-def pairwise_angle(parents: Tensor, children: Tensor, curv: float) -> Tensor:
-    return _angle(parents, children[..., :1].mT, pairwise_cosh(parents, children, curv))
+def pairwise_cosh(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
+    if x.numel() > y.numel():
+        return x @ folded(y, curv).mT
+    return folded(x, curv) @ y.mT
 
 
-def _pairwise_delta(x: Tensor, y: Tensor, curv: float) -> Tensor:
+def _pairwise_delta(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
     cosh = pairwise_cosh(x, y, curv).clamp_min(1 + EPS)
     # acosh is one pass in eager mode, but a slow function inside a fused loop.
     return (
@@ -160,43 +179,92 @@ def _pairwise_delta(x: Tensor, y: Tensor, curv: float) -> Tensor:
     )
 
 
-def pairwise_dist(x: Tensor, y: Tensor, curv: float) -> Tensor:
+def pairwise_dist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
     return _pairwise_delta(x, y, curv) / curv**0.5
 
 
-def diameter(x: Tensor, curv: float) -> Tensor:
-    return pairwise_cosh(x, x, curv).amax().acosh() / math.sqrt(curv)
+def diameter(x: Tensor, curv: Scalar) -> Tensor:
+    """For a gradient, only the farthest pair is recorded."""
+    with torch.no_grad():
+        cosh = pairwise_cosh(x, x, curv)
+    if not x.requires_grad:
+        return cosh.amax().acosh() / curv**0.5
+    row = cosh.amax(1).argmax(0, keepdim=True)
+    return dist(x[row], x[cosh[row].argmax(1)], curv)[0]
 
 
-def nearest(x: Tensor, y: Tensor, k: int, curv: float, chunk: int) -> Tensor:
-    """Ranks by the product alone, in chunks of ``chunk`` queries."""
-    best = [pairwise_cosh(part, y, curv).topk(k, largest=False).values for part in x.split(chunk)]
-    return torch.cat(best).clamp_min(1).acosh() / math.sqrt(curv)
+def nearest(x: Tensor, y: Tensor, k: int, curv: Scalar, chunk: int) -> Tensor:
+    """Ranks by the product alone, ``chunk`` queries at a time. Only the winners are recorded."""
+    with torch.no_grad():
+        parts = x.flatten(0, -2).split(chunk)
+        best = [pairwise_cosh(part, y, curv).topk(k, largest=False) for part in parts]
+        cosh, indices = (torch.cat(side).view(*x.shape[:-1], k) for side in zip(*best, strict=True))
+    if x.requires_grad:
+        cosh = (F.embedding(indices, y) * folded(x, curv)[..., None, :]).sum(-1)
+    return cosh.clamp_min(1 + EPS).acosh() / curv**0.5
 
 
 def info_nce(
-    x: Tensor, y: Tensor, curv: float, temperature: Tensor | float, symmetric: bool
+    x: Tensor,
+    y: Tensor,
+    curv: Scalar,
+    temperature: Scalar,
+    symmetric: bool,
+    target: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     logits = _pairwise_delta(x, y, curv) * (-1 / (curv**0.5 * temperature))
-    target = torch.arange(len(x), device=x.device)
-    loss = F.cross_entropy(logits, target)
+    if target is None:
+        target = torch.arange(len(x), device=x.device)
+    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten(), **options)
     if not symmetric:
-        return loss
+        return loss.view(target.shape) if loss.dim() else loss
     return (loss + (logits.logsumexp(0) - logits.diagonal()).mean()) / 2
 
 
-def rollout_step(
+def flow_loss(
     x: Tensor,
     f: Tensor,
-    scores: Tensor,
-    live: Tensor,
+    x_next: Tensor,
     prototypes: Tensor,
+    target: Tensor,
+    curv: Scalar,
+    temperature: Scalar,
     step: float,
-    radius: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    proposal = euler_step(x, f, step, 1.0)
-    moves = live & proposal[:, :1].isfinite()
+) -> Tensor:
+    moved = euler_step(x, f, step, curv)
+    decoupling = info_nce(moved, prototypes, curv, temperature, False, target)
+    return sqdist(moved, x_next, curv).mean() + 0.1 * decoupling
+
+
+def rollout_step(
+    now: tuple[Tensor, ...], f: Tensor, prototypes: Tensor, step: float, radius: float, curv: float
+) -> tuple[Tensor, ...]:
+    x, scores, live, taken, diverged = now
+    proposal = euler_step(x, f, step, curv)
+    finite = proposal[:, :1].isfinite()
+    moves = live & finite
     x = torch.where(moves, proposal, x)
-    distances = pairwise_dist(x, prototypes, 1.0)
+    distances = pairwise_dist(x, prototypes, curv)
     scores = torch.where(moves, scores + distances, scores)
-    return x, scores, moves & (distances.amin(-1, keepdim=True) > radius)
+    goes_on = moves & (distances.amin(-1, keepdim=True) > radius)
+    return x, scores, goes_on, taken + moves, diverged | (live & ~finite)
+
+
+def rollout(
+    field: Function,
+    x0: Tensor,
+    prototypes: Tensor,
+    steps: int,
+    radius: float,
+    curv: float,
+    advance: Function = rollout_step,
+) -> lf.Rollout:
+    scores = pairwise_dist(x0, prototypes, curv)
+    live = scores.amin(-1, keepdim=True) > radius
+    now = x0, scores, live, torch.zeros_like(live, dtype=torch.int64), torch.zeros_like(live)
+    for move in range(steps):
+        t = torch.full((len(x0), 1), move / steps, device=x0.device)
+        now = advance(now, field(now[0], t), prototypes, 1 / steps, radius, curv)
+    x, scores, _, taken, diverged = now
+    return lf.Rollout(x, scores.argmin(-1), taken[:, 0], scores, diverged[:, 0])

@@ -1,86 +1,114 @@
-"""The guided step, path statistics and the kinematic map."""
+"""The sampler's ops, on samples×values, and the motion ops, on clips×frames×features."""
 
-from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import LIMIT, Case, Contest, contenders
+from benchmarks import flow_baselines as plain
+from benchmarks.cells import LAYOUTS, Function, Inputs, Op, Work
+from benchmarks.harness import compiled
+from benchmarks.limits import in_turn, plain_pass, plain_passes
 from lorentzflow import flow, motion
 
 JOINTS, FEATURES = 22, 263
+GUIDANCE, STEPS = 2.5, 10
 
 
-def plain_recover(data: Tensor, mean: Tensor | None = None, std: Tensor | None = None) -> Tensor:
-    """One sine and cosine a frame, on the columns in use: far less than the usual quaternions."""
-    used = 4 + 3 * (JOINTS - 1)
-    data = data[..., :used]
-    if mean is not None and std is not None:
-        data = data * std[:used] + mean[:used]
-    rates = F.pad(data[..., :-1, :3], (0, 0, 1, 0))
-    yaw = 2 * rates[..., :1].cumsum(-2)
-    cos, sin = yaw.cos(), yaw.sin()
-    dx, dz = rates[..., 1:2], rates[..., 2:3]
-    root_x, root_z = (dx * cos - dz * sin).cumsum(-2), (dx * sin + dz * cos).cumsum(-2)
-    x, y, z = data[..., 4:].unflatten(-1, (-1, 3)).unbind(-1)
-    others = torch.stack([x * cos - z * sin + root_x, y, x * sin + z * cos + root_z], -1)
-    return torch.cat([torch.stack([root_x, data[..., 3:4], root_z], -1), others], -2)
+def _noises(make: Inputs, count: int, *shape: int) -> list[Tensor]:
+    return [make.given(make.noise(*shape)) for _ in range(count)]
 
 
-def plain_path_stats(states: Tensor) -> tuple[Tensor, ...]:
-    """The turn comes from the law of cosines: the cheapest way that resolves a small one."""
-    steps = states.diff(dim=0)
-    lengths = steps.norm(dim=-1)
-    accel = steps.diff(dim=0).norm(dim=-1)
-    a, b = lengths[:-1], lengths[1:]
-    turn = 2 * ((accel**2 - (a - b) ** 2).clamp(min=0) / (4 * a * b)).sqrt().asin()
-    profile, chord = lengths.cumsum(0), (states[-1] - states[0]).norm(dim=-1)
-    return profile, chord, profile[-1] / chord, turn.amax(0), accel.amax(0)
+def _guided_step(rescale: float, make: Inputs) -> Work:
+    """The broadcast layout gives each sample its own step and guidance."""
+    scalars: list[Any] = [0.02, GUIDANCE]
+    if make.cell.layout == "broadcast":
+        scalars = [make.given(value * make.uniform(make.cell.shape[0], 1)) for value in scalars]
+    inputs = [*_noises(make, 3, *make.cell.shape), *scalars, rescale]
+    return Work(flow.guided_step, plain.guided_step, inputs)
 
 
-def plain_guided_step(
-    z: Tensor, cond: Tensor, uncond: Tensor, dt: float, guidance: float, rescale: float
+def _sample(make: Inputs) -> Work:
+    """Fields that cost nothing."""
+
+    def run(sample: Function, z: Tensor, cond: Tensor, uncond: Tensor) -> Any:
+        return sample(
+            lambda z, t: cond, z, steps=STEPS, guidance=GUIDANCE, uncond=lambda z, t: uncond
+        )
+
+    inputs = _noises(make, 3, *make.cell.shape)
+    size = inputs[0].nbytes
+    return Work(
+        lambda *inputs: run(flow.sample, *inputs).state,
+        partial(run, plain.sample),
+        inputs,
+        in_turn(*[plain_pass(3 * size, size, make.device)] * STEPS),
+        {"compiled": partial(run, partial(plain.sample, advance=compiled(plain.guided_step)))},
+        compile_whole=False,
+    )
+
+
+def _walk(make: Inputs) -> Tensor:
+    return make.given(make.noise(*make.cell.shape).cumsum(0))
+
+
+def _path_stats(make: Inputs) -> Work:
+    return Work(flow.path_stats, plain.path_stats, [_walk(make)])
+
+
+def _path_tracker(make: Inputs) -> Work:
+    def track(new_tracker: Function, states: Tensor) -> Any:
+        tracker = new_tracker()
+        for state in states:
+            tracker.update(state)
+        return tracker.result()
+
+    fused = partial(plain.PathTracker, compiled(plain.measure_step))
+    return Work(
+        partial(track, flow.PathTracker),
+        partial(track, plain.PathTracker),
+        [_walk(make)],
+        peers={"compiled": partial(track, fused)},
+        compile_whole=False,
+    )
+
+
+def _distance(make: Inputs) -> Work:
+    return Work(flow.distance, plain.distance, _noises(make, 2, *make.cell.shape))
+
+
+def _our_recover(
+    data: Tensor, joints_num: int, mean: Tensor | None = None, std: Tensor | None = None
 ) -> Tensor:
-    v = uncond.lerp(cond, guidance)
-    if rescale:
-        v = v * (1 + rescale * (cond.std(1, keepdim=True) / v.std(1, keepdim=True) - 1))
-    return z.add(v, alpha=dt)
+    return motion.recover_from_ric(data, joints_num, mean=mean, std=std)
 
 
-def _our_recover(data: Tensor, mean: Tensor | None = None, std: Tensor | None = None) -> Tensor:
-    return motion.recover_from_ric(data, JOINTS, mean=mean, std=std)
+def _recover(normalised: bool, make: Inputs) -> Work:
+    data = make.given(0.1 * make.noise(*make.cell.shape))
+    statistics = list(make.uniform(2, FEATURES).to(make.dtype)) if normalised else []
+    used = data[..., : 3 * JOINTS].nbytes
+    limit = plain_passes(used, used, data.nbytes * make.cell.backward, make.device)
+    return Work(_our_recover, plain.recover_from_ric, [data, JOINTS, *statistics], limit)
 
 
-def _recover(normalised: bool, backward: bool, device: torch.device) -> Contest:
-    data = 0.1 * torch.randn(32, 196, FEATURES, device=device)
-    statistics = list(torch.rand(2, FEATURES, device=device)) if normalised else []
-    runs = contenders(_our_recover, plain_recover, [data, *statistics], backward)
-    if backward:
-        return runs
-    used = data[..., 1 : 1 + 3 * JOINTS]
-    return {**runs, LIMIT: partial(torch.empty_like(used).copy_, used)}
+def _joint_error(name: str, masked: bool, make: Inputs) -> Work:
+    clips, frames, _ = make.cell.shape
+    lengths = [frames - make.labels(frames // 2, clips)] if masked else []
+    inputs = [*_noises(make, 2, clips, frames, JOINTS, 3), *lengths]
+    return Work(getattr(motion, name), getattr(plain, name), inputs)
 
 
-def _path_stats(device: torch.device) -> Contest:
-    states = torch.randn(51, 32, 12_544, device=device).cumsum(0)
-    return {**contenders(flow.path_stats, plain_path_stats, [states], False), LIMIT: states.sum}
-
-
-def _guided_step(rescale: float, device: torch.device) -> Contest:
-    z, cond, uncond, out = torch.randn(4, 32, 12_544, device=device)
-    inputs = [z, cond, uncond, 0.02, 2.5, rescale]
-    runs = contenders(flow.guided_step, plain_guided_step, inputs, False)
-    return {**runs, LIMIT: partial(torch.addcmul, z, cond, uncond, out=out)}
-
-
-def suite(device: torch.device) -> Iterator[Case]:
-    size = f"32×196×{FEATURES}"
-    yield Case("recover_from_ric", size, partial(_recover, False, False, device), headline=True)
-    yield Case("recover_from_ric, mean and std", size, partial(_recover, True, False, device))
-    yield Case("recover_from_ric + backward", size, partial(_recover, False, True, device))
-    yield Case("path_stats", "51×32×12544", partial(_path_stats, device), headline=True)
-    for rescale in (0.0, 0.7):
-        name = "guided_step" + ", rescaled" * (rescale > 0)
-        yield Case(name, "32×12544", partial(_guided_step, rescale, device))
+_flat = partial(Op, has_curvature=False)
+OPS = {
+    "flow.guided_step": _flat(partial(_guided_step, 0.0), "samples", layouts=LAYOUTS),
+    "rescaled flow.guided_step": _flat(partial(_guided_step, 0.7), "samples", layouts=LAYOUTS),
+    "flow.sample": _flat(_sample, "samples", has_backward=False),
+    "flow.distance": _flat(_distance, "samples", has_backward=False),
+    "flow.path_stats": _flat(_path_stats, "paths", has_backward=False),
+    "flow.PathTracker": _flat(_path_tracker, "paths", ways=("lf", "autocast"), has_backward=False),
+    "motion.recover_from_ric": _flat(partial(_recover, False), "clips"),
+    "motion.recover_from_ric with mean and std": _flat(partial(_recover, True), "clips"),
+    "motion.mpjpe": _flat(partial(_joint_error, "mpjpe", False), "joints"),
+    "motion.mpjpe with lengths": _flat(partial(_joint_error, "mpjpe", True), "joints"),
+    "motion.rms": _flat(partial(_joint_error, "rms", False), "joints"),
+}

@@ -4,8 +4,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,19 +17,6 @@ OURS = "lorentzflow"
 LIMIT = "limit"
 # Ours, the baselines, and perhaps the limit: a plain pass over the same bytes, or the bare GEMMs.
 Contest = dict[str, Run]
-
-
-@dataclass
-class Case:
-    """``build`` makes the inputs, so that a case that is filtered out costs nothing."""
-
-    name: str
-    size: str
-    build: Callable[[], Contest]
-    headline: bool = False
-
-
-Suite = Callable[[torch.device], Iterator[Case]]
 
 
 def hardware(device: torch.device) -> str:
@@ -62,30 +48,6 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def runner(function: Callable[..., Tensor], inputs: Sequence[Any], backward: bool) -> Run:
-    """Calls ``function``, and with ``backward`` takes the gradient of its floating-point inputs."""
-    if not backward:
-        return lambda: function(*inputs)
-    inputs = [
-        x.detach().requires_grad_() if isinstance(x, Tensor) and x.is_floating_point() else x
-        for x in inputs
-    ]
-    leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
-    upstream = torch.rand_like(function(*inputs))
-    return lambda: torch.autograd.grad(function(*inputs), leaves, upstream)
-
-
-def contenders(
-    ours: Callable[..., Any],
-    plain: Callable[..., Any],
-    inputs: Sequence[Any],
-    backward: bool,
-    **peers: Callable[..., Any],
-) -> Contest:
-    functions = {OURS: ours, "eager": plain, "compiled": compiled(plain), **peers}
-    return {name: runner(function, inputs, backward) for name, function in functions.items()}
-
-
 @cache
 def _larger_than_l2(device: torch.device) -> Tensor:
     size = torch.cuda.get_device_properties(device).L2_cache_size
@@ -109,18 +71,36 @@ def _seconds_per_call(run: Run, calls: int, device: torch.device) -> float:
     return float(begin.elapsed_time(end)) / 1e3
 
 
-def measure(contest: Contest, device: torch.device, seconds: float) -> dict[str, dict[str, float]]:
-    """Each contender's median time in µs, and its interquartile range as a share of that."""
-    calls, round_seconds = {}, 0.0
-    for name, run in contest.items():
-        run()
-        once = min(_seconds_per_call(run, 1, device) for _ in range(2))
-        calls[name] = max(1, int(2e-3 / once)) if device.type == "cpu" else 1
-        round_seconds += max(once * calls[name], 2e-4)
-    samples: dict[str, list[float]] = {name: [] for name in contest}
-    for _ in range(min(200, max(5, int(seconds / round_seconds)))):
-        for name, run in contest.items():
-            samples[name].append(_seconds_per_call(run, calls[name], device))
+def _probe(run: Run, device: torch.device) -> list[float]:
+    """Two times after a warm-up."""
+    run()
+    return [_seconds_per_call(run, 1, device) for _ in range(2)]
+
+
+def _not_worth_repeating(probes: dict[str, list[float]]) -> set[str]:
+    once = {name: min(times) for name, times in probes.items()}
+    baselines = once.keys() - {OURS, LIMIT}
+    outclassed = max(3 * min(once[name] for name in baselines), 0.01)
+    return {name for name in once if once[name] > (outclassed if name in baselines else 5)}
+
+
+def measure(
+    contest: Contest, device: torch.device, seconds: float, prune: bool = False
+) -> dict[str, dict[str, float]]:
+    """Each contender's median time in µs, and its interquartile range as a share of that.
+
+    With ``prune``, two calls are all that is timed of a baseline that takes three times as long as
+    another, and of any other contender that takes over five seconds.
+    """
+    probes = {name: _probe(run, device) for name, run in contest.items()}
+    dropped = _not_worth_repeating(probes) if prune else set()
+    once = {name: min(times) for name, times in probes.items() if name not in dropped}
+    calls = {name: max(1, int(2e-3 / once[name])) if device.type == "cpu" else 1 for name in once}
+    round_seconds = sum(max(once[name] * calls[name], 2e-4) for name in once)
+    samples = {name: probes[name] if name in dropped else [] for name in contest}
+    for _ in range(min(200, max(5 if round_seconds < 2 else 3, int(seconds / round_seconds)))):
+        for name in once:
+            samples[name].append(_seconds_per_call(contest[name], calls[name], device))
     quartiles = {name: statistics.quantiles(times, n=4) for name, times in samples.items()}
     return {
         name: {"us": median * 1e6, "spread": (high - low) / median}

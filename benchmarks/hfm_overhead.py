@@ -8,39 +8,21 @@ import json
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from benchmarks.harness import Run, measure
+from benchmarks.jobs import BLOCKS, HfmJobs
 from lorentzflow.hfm.classifier import pick_device
-from lorentzflow.hfm.model import FlowModel, unit
 from lorentzflow.hfm.settings import Settings
 
-BLOCKS, WIDTH, BATCH, CLASSES = 12, 512, 32, 100
+WIDTH, BATCH, CLASSES = 512, 32, 100
 
 
 def jobs(geometry: str, device: torch.device) -> dict[str, Run]:
     torch.manual_seed(0)
-    prototypes, directions = torch.randn(CLASSES, WIDTH), unit(torch.randn(BATCH, WIDTH)).to(device)
-    target = torch.randint(CLASSES, (BATCH,)).to(device)
-    settings = Settings(geometry=geometry, blocks=BLOCKS, width=WIDTH)
-    t = (torch.randint(settings.steps, (BATCH, 1)) / settings.steps).to(device)
-    model = FlowModel(settings, WIDTH, CLASSES)
-    model.prototypes.data.copy_(prototypes)
-    layout = model.to(device).layout()
-    assert model.field is not None
-    optimizer = torch.optim.AdamW(model.field.parameters(), lr=2e-4, fused=True)
-
-    def training_step() -> Tensor:
-        optimizer.zero_grad()
-        loss = model.flow_loss(layout, directions, target, t)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    # With radius 0 the stop test runs but never fires, so both models call the field equally often.
+    model = HfmJobs(Settings(geometry=geometry, blocks=BLOCKS, width=WIDTH), BATCH, CLASSES, device)
     return {
-        "training step": training_step,
-        "inference": partial(model.rollout, layout, directions, 0.0),
+        "training step": partial(model.training_step, model.layout),
+        "inference": partial(model.inference, model.layout),
     }
 
 

@@ -6,6 +6,8 @@ On the CPU it is the growth of the process's resident set, so each figure needs 
 import argparse
 import ctypes
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 import lorentzflow as lf
-from benchmarks.rows import random_points
+from benchmarks.cells import random_points
 
 OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "info_nce": lambda x, y: lf.info_nce(x, y, temperature=0.07),
@@ -40,6 +42,13 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     before = _resident("VmRSS")
     run()
     return _resident("VmHWM") - before
+
+
+def in_fresh_process(op: str, rows: int, dim: int) -> float:
+    """The megabytes that this command reports on the CPU."""
+    options = ["--device=cpu", f"--op={op}", f"--rows={rows}", f"--dim={dim}"]
+    table = subprocess.check_output([sys.executable, "-m", __name__, *options], text=True)
+    return float(table.splitlines()[-1].split("|")[3])
 
 
 def main() -> None:

@@ -1,121 +1,139 @@
-"""The pair ops and the rollout."""
+"""The pair ops and the rollout. A shape is N×M×D."""
 
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import product
+from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import lorentzflow as lf
-from benchmarks import baselines
-from benchmarks.harness import LIMIT, OURS, Case, Contest, Run, compiled, contenders, runner
-from benchmarks.rows import CURV, random_points
+from benchmarks import baselines, keops
+from benchmarks.cells import LAYOUTS, TEMPERATURE, Inputs, Op, Scalar, Work
+from benchmarks.harness import Run, compiled
+from benchmarks.limits import bare_gemms, in_turn
 
-TEMPERATURE = 0.07
-
-
-def bare_gemms(x: Tensor, y: Tensor, count: int) -> Run:
-    x, y = x[:, 1:].contiguous(), y[:, 1:].contiguous()
-    out = x.new_empty(len(x), len(y))
-
-    def run() -> None:
-        for _ in range(count if count == 1 else count - 2):
-            torch.mm(x, y.T, out=out)
-        if count > 1:
-            torch.mm(out, y)
-            torch.mm(out.T, x)
-
-    return run
+NEIGHBOURS = 10
+MOVES = 10
 
 
-def our_loss(x: Tensor, y: Tensor, curv: float, temperature: float, symmetric: bool) -> Tensor:
-    return lf.info_nce(x, y, curv=curv, temperature=temperature, symmetric=symmetric)
+def sides(make: Inputs) -> tuple[Tensor, Tensor]:
+    """The broadcast layout splits ``x`` into batches, which share ``y``."""
+    n, m, dim = make.cell.shape
+    x = make.points(n, dim)
+    if make.cell.layout == "broadcast":
+        x = x.unflatten(0, (max(count for count in range(1, 9) if n % count == 0), -1))
+    return make.given(x), make.given(make.points(m, dim))
 
 
-def _pairwise(n: int, m: int, dim: int, backward: bool, device: torch.device) -> Contest:
-    x, y = random_points(n, dim, device), random_points(m, dim, device)
-    runs = contenders(lf.pairwise_dist, baselines.pairwise_dist, [x, y, CURV], backward)
-    return {**runs, LIMIT: bare_gemms(x, y, 3 if backward else 1)}
+def gemms(make: Inputs, with_backward: int = 3) -> Run:
+    n, m, dim = make.cell.shape
+    return bare_gemms(make, n, m, dim, with_backward if make.cell.backward else 1)
 
 
-def _info_nce(n: int, m: int, dim: int, symmetric: bool, device: torch.device) -> Contest:
-    x, y = random_points(n, dim, device), random_points(m, dim, device)
-    runs = contenders(our_loss, baselines.info_nce, [x, y, CURV, TEMPERATURE, symmetric], True)
-    return {**runs, LIMIT: bare_gemms(x, y, 4 if symmetric else 3)}
+def our_loss(
+    x: Tensor,
+    y: Tensor,
+    curv: Scalar,
+    temperature: Scalar,
+    symmetric: bool,
+    target: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    return lf.info_nce(
+        x, y, target, curv=curv, temperature=temperature, symmetric=symmetric, **options
+    )
 
 
-def _awkward(kind: str, n: int, dim: int, device: torch.device) -> Contest:
+def _pairwise_dist(make: Inputs) -> Work:
+    return Work(lf.pairwise_dist, baselines.pairwise_dist, [*sides(make), make.curv], gemms(make))
+
+
+def _info_nce(make: Inputs, symmetric: bool = False, **options: Any) -> Work:
+    x, y = sides(make)
+    target = None if x.shape == y.shape else make.labels(len(y), *x.shape[:-1])
+    return Work(
+        partial(our_loss, **options),
+        partial(baselines.info_nce, **options),
+        [x, y, make.curv, make.scalar(TEMPERATURE), symmetric, target],
+        gemms(make, 4 if symmetric or options else 3),
+        {} if options else keops.peer(keops.info_nce, make),
+    )
+
+
+def _awkward(kind: str, make: Inputs) -> Work:
     """The limit here is our own time on a random batch."""
+    n, _, dim = make.cell.shape
     if kind == "duplicates":
-        x = random_points(8, dim, device)[torch.randint(8, (2 * n,), device=device)]
+        points = make.points(8, dim)[make.labels(8, 2 * n)]
     else:
-        noise = 5e-4 * F.normalize(torch.randn(2 * n, dim, device=device))
-        direction = F.normalize(F.normalize(torch.randn(1, dim, device=device)) + noise)
-        x = lf.expmap0(direction * (1 + torch.rand(2 * n, 1, device=device)))
-    options = [CURV, TEMPERATURE, True]
-    runs = contenders(our_loss, baselines.info_nce, [*x.chunk(2), *options], True)
-    ordinary = random_points(2 * n, dim, device).chunk(2)
-    return {**runs, LIMIT: runner(our_loss, [*ordinary, *options], True)}
+        noise = 5e-4 * F.normalize(make.noise(2 * n, dim))
+        direction = F.normalize(F.normalize(make.noise(1, dim)) + noise)
+        points = lf.expmap0(direction * (1 + make.uniform(2 * n, 1)), make.cell.curv)
+    ordinary = _info_nce(make, symmetric=True)
+
+    def limit() -> None:
+        our_loss(*ordinary.inputs).backward(inputs=ordinary.inputs[:2])
+        ordinary.inputs[0].grad = ordinary.inputs[1].grad = None
+
+    inputs = [*map(make.given, points.chunk(2)), *ordinary.inputs[2:]]
+    return replace(ordinary, inputs=inputs, limit=limit, peers={})
 
 
-def _nearest(n: int, m: int, dim: int, device: torch.device) -> Contest:
-    x, y = random_points(n, dim, device), random_points(m, dim, device)
-    runs: dict[str, Run] = {OURS: lambda: lf.nearest(x, y, 10, CURV)}
+def _nearest(make: Inputs) -> Work:
+    n, m, _ = make.cell.shape
     # The best chunk depends on the caches and the allocator, so two compete.
-    for chunk in (1024, 4096) if device.type == "cuda" else (64, 512):
-        runs[f"chunks of {chunk}"] = partial(baselines.nearest, x, y, 10, CURV, chunk)
-    return runs
+    entries = (2**27, 2**29) if make.device.type == "cuda" else (2**22, 2**25)
+    small, large = (min(n, max(64, count // m)) for count in entries)
+    peers = keops.peer(keops.nearest, make)
+    if large > small:
+        peers[f"chunks of {large}"] = partial(baselines.nearest, chunk=large)
+    return Work(
+        lambda *inputs: lf.nearest(*inputs).values,
+        partial(baselines.nearest, chunk=small),
+        [*sides(make), min(NEIGHBOURS, m), make.curv],
+        gemms(make, 1),
+        peers,
+        compile_whole=False,
+    )
 
 
-def _diameter(n: int, dim: int, device: torch.device) -> Contest:
-    x = random_points(n, dim, device)
-    runs = contenders(lf.diameter, baselines.diameter, [x, CURV], False)
-    return {**runs, LIMIT: bare_gemms(x, x, 1)}
+def _diameter(make: Inputs) -> Work:
+    inputs, peers = [sides(make)[0], make.curv], keops.peer(keops.diameter, make)
+    return Work(lf.diameter, baselines.diameter, inputs, gemms(make, 1), peers)
 
 
-def _rollout(batch: int, classes: int, dim: int, device: torch.device) -> Contest:
-    """Ten steps of a field that costs nothing, with a radius that stops no row."""
-    x0, prototypes = random_points(batch, dim, device), random_points(classes, dim, device)
-    f = torch.randn_like(x0) * 0.1 / dim**0.5
+def _rollout(make: Inputs) -> Work:
+    """A field that costs nothing, with a radius that stops no row."""
+    x0, prototypes = sides(make)
+    f = make.given(make.noise(*x0.shape) * 0.02 / x0.size(-1) ** 0.5)
 
-    gemm = bare_gemms(x0, prototypes, 1)
+    def ours(x0: Tensor, f: Tensor, prototypes: Tensor, curv: float) -> Tensor:
+        return lf.rollout(lambda x, t: f, x0, prototypes, steps=MOVES, curv=curv, radius=0.0).scores
 
-    def plain(step: Callable[..., tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-        x, scores = x0, baselines.pairwise_dist(x0, prototypes, CURV)
-        live = scores.amin(-1, keepdim=True) > 0
-        for move in range(10):
-            torch.full((batch, 1), move / 10, device=device)
-            x, scores, live = step(x, f, scores, live, prototypes, 0.1, 0.0)
-        return scores.argmin(-1)
+    def plain(x0: Tensor, f: Tensor, prototypes: Tensor, curv: float, **step: Any) -> Tensor:
+        return baselines.rollout(lambda x, t: f, x0, prototypes, MOVES, 0.0, curv, **step).scores
 
-    return {
-        OURS: lambda: lf.rollout(lambda x, t: f, x0, prototypes, radius=0.0),
-        "eager": partial(plain, baselines.rollout_step),
-        "compiled": partial(plain, compiled(baselines.rollout_step)),
-        LIMIT: lambda: [gemm() for _ in range(11)],
-    }
+    return Work(
+        ours,
+        plain,
+        [x0, f, prototypes, make.curv],
+        in_turn(*[gemms(make)] * (MOVES + 1)),
+        {"compiled": partial(plain, advance=compiled(baselines.rollout_step))},
+        compile_whole=False,
+    )
 
 
-def suite(device: torch.device) -> Iterator[Case]:
-    shapes = [(4096, 4096, 512), (4096, 4096, 32), (32, 100, 512), (777, 1301, 200)]
-    for (index, (n, m, dim)), backward in product(enumerate(shapes), (False, True)):
-        build = partial(_pairwise, n, m, dim, backward, device)
-        name = "pairwise_dist" + " + backward" * backward
-        yield Case(name, f"{n}×{m}×{dim}", build, headline=index < 2 and not backward)
-    for (index, (n, m, dim)), symmetric in product(enumerate(shapes), (False, True)):
-        m = n if symmetric else m
-        build = partial(_info_nce, n, m, dim, symmetric, device)
-        name = "symmetric " * symmetric + "info_nce + backward"
-        yield Case(name, f"{n}×{m}×{dim}", build, headline=index < 2)
-    for kind, dim in product(("duplicates", "collapsed"), (512, 32)):
-        build = partial(_awkward, kind, 4096, dim, device)
-        yield Case(f"symmetric info_nce + backward, {kind}", f"4096×4096×{dim}", build)
-    build = partial(_nearest, 10_000, 100_000, 64, device)
-    yield Case("nearest, k=10", "10000×100000×64", build, headline=True)
-    for n in (100, 4096):
-        yield Case("diameter", f"{n}×512", partial(_diameter, n, 512, device))
-    for batch, classes in ((32, 100), (1024, 1000)):
-        build = partial(_rollout, batch, classes, 512, device)
-        yield Case("rollout, 10 steps", f"{batch}×{classes}×512", build, headline=batch == 32)
+OPS = {
+    "pairwise_dist": Op(_pairwise_dist, "pairs", layouts=LAYOUTS),
+    "info_nce": Op(_info_nce, "pairs", layouts=LAYOUTS),
+    "symmetric info_nce": Op(partial(_info_nce, symmetric=True), "square"),
+    "unreduced, smoothed info_nce": Op(
+        partial(_info_nce, reduction="none", label_smoothing=0.1), "pairs", layouts=LAYOUTS
+    ),
+    "info_nce on duplicates": Op(partial(_awkward, "duplicates"), "fixed"),
+    "info_nce on a collapsed batch": Op(partial(_awkward, "collapsed"), "fixed"),
+    "nearest": Op(_nearest, "pairs", layouts=LAYOUTS),
+    "diameter": Op(_diameter, "square"),
+    "rollout": Op(_rollout, "pairs", has_backward=False),
+}

@@ -1,21 +1,18 @@
-"""Every row op, forward and with backward."""
+"""The row ops. A shape is rows×D."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import product
-from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import lorentzflow as lf
 from benchmarks import baselines
-from benchmarks.harness import LIMIT, Case, Contest, Run, contenders
+from benchmarks.cells import LAYOUTS, UNBROADCAST, Inputs, Op, Work
 
-CURV = 1.0
-
-# A letter for each argument: point, tangent at the first point, space vector, per-row number.
+# A letter for each argument: p a point, v a tangent at the first point, o one at the origin,
+# s a space vector, t a number for each row.
 ARGUMENTS = {
     "expmap": "pv",
     "logmap": "pp",
@@ -37,69 +34,59 @@ ARGUMENTS = {
     "exterior_angle": "pp",
     "entailment_loss": "pp",
 }
-HEADLINE = ("expmap", "logmap", "dist")
-GEOOPT_NAMES = {"expmap": "expmap", "logmap": "logmap", "dist": "dist", "transport": "transp"}
+# The methods of geoopt's manifold that do the same work.
+GEOOPT_NAMES = {
+    "expmap": "expmap",
+    "logmap": "logmap",
+    "dist": "dist",
+    "sqdist": "dist2",
+    "dist0": "dist0",
+    "project": "projx",
+    "project_tangent": "proju",
+    "transport": "transp",
+}
+HAS_GEOOPT = importlib.util.find_spec("geoopt") is not None
 
 
-def random_points(rows: int, dim: int, device: torch.device, radius: float = 2.0) -> Tensor:
-    return lf.expmap0(torch.randn(rows, dim, device=device) * (radius / dim**0.5), CURV)
+def layouts(letters: str) -> tuple[str, ...]:
+    return LAYOUTS if len(letters) > 1 else UNBROADCAST
 
 
-def _inputs(letters: str, rows: int, dim: int, device: torch.device) -> list[Tensor]:
-    first = random_points(rows, dim, device)
-    makers: dict[str, Callable[[], Tensor]] = {
-        "p": lambda: random_points(rows, dim, device),
-        "v": lambda: lf.project_tangent(first, torch.randn_like(first) * 0.1 / dim**0.5, CURV),
-        "s": lambda: (torch.rand(rows, dim, device=device) - 0.5) / dim**0.5,
-        "t": lambda: torch.rand(rows, 1, device=device),
+def arguments(letters: str, make: Inputs) -> list[Tensor]:
+    """The broadcast layout gives the first argument a single row."""
+    rows, dim = make.cell.shape
+    first_rows = 1 if make.cell.layout == "broadcast" else rows
+    first = make.points(first_rows, dim)
+
+    def tangents(count: int) -> Tensor:
+        at = first[:count]
+        return lf.transport(0 * at, at, make.noise(count, dim + 1) / dim**0.5, make.cell.curv) / 4
+
+    makers: dict[str, Callable[[int], Tensor]] = {
+        "p": lambda count: make.points(count, dim),
+        "v": tangents,
+        "o": lambda count: F.pad(make.noise(count, dim) / dim**0.5, (1, 0)),
+        "s": lambda count: (make.uniform(count, dim) - 0.5) / dim**0.5,
+        "t": lambda count: make.uniform(count, 1),
     }
-    return [
-        first if (k, letter) == (0, "p") else makers[letter]() for k, letter in enumerate(letters)
-    ]
+    leading = first if letters[0] == "p" else makers[letters[0]](first_rows)
+    return [make.given(x) for x in (leading, *(makers[letter](rows) for letter in letters[1:]))]
 
 
-def _plain_pass(rows: list[Tensor], gives_rows: bool, backward: bool) -> Run:
-    """Reads and writes as many bytes as the op must, into memory that is already there."""
-    elementwise: Callable[..., Tensor] = (torch.neg, torch.add, torch.addcmul)[len(rows) - 1]
-    result, gradients = torch.empty_like(rows[0]), [torch.empty_like(row) for row in rows]
-
-    def run() -> None:
-        if gives_rows:
-            elementwise(*rows, out=result)
-        for row in [result] * backward if gives_rows else rows:
-            row.sum()
-        for row, gradient in zip(rows, gradients, strict=True) if backward else ():
-            torch.neg(row, out=gradient)
-
-    return run
-
-
-def _contest(name: str, rows: int, dim: int, backward: bool, device: torch.device) -> Contest:
-    tensors = _inputs(ARGUMENTS[name], rows, dim, device)
-    inputs: list[Any] = [*tensors] if name == "inner" else [*tensors, CURV]
-    peers = {}
-    if name in GEOOPT_NAMES and importlib.util.find_spec("geoopt"):
+def _work(name: str, make: Inputs) -> Work:
+    tensors = arguments(ARGUMENTS[name], make)
+    inputs = [*tensors] if name == "inner" else [*tensors, make.curv]
+    work = Work(getattr(lf, name), getattr(baselines, name), inputs)
+    if name in GEOOPT_NAMES and HAS_GEOOPT and not make.cell.learnt:
         import geoopt
 
-        method = getattr(geoopt.Lorentz().to(device), GEOOPT_NAMES[name])
-        peers["geoopt"] = lambda *arguments: method(*arguments[:-1])
-    ours = getattr(lf, name)
-    runs = contenders(ours, getattr(baselines, name), inputs, backward, **peers)
-    wide = [tensor for tensor in tensors if tensor.size(-1) > 1]
-    runs[LIMIT] = _plain_pass(wide, ours(*inputs).dim() == 2, backward)
-    return runs
+        manifold = geoopt.Lorentz(1 / make.cell.curv).to(make.device, make.dtype)
+        method = getattr(manifold, GEOOPT_NAMES[name])
+        work.peers["geoopt"] = lambda *inputs: method(*inputs[:-1])
+    return work
 
 
-def suite(device: torch.device) -> Iterator[Case]:
-    large = 262_144 if device.type == "cuda" else 32_768
-    for name, backward in product(ARGUMENTS, (False, True)):
-        sizes = [(32, 512), (large, 512)]
-        if name in HEADLINE:
-            sizes += [(large // 16, 512), (large * 8, 32), (large * 16, 2), (large // 8, 4096)]
-        for index, (rows, dim) in enumerate(sizes):
-            yield Case(
-                name + " + backward" * backward,
-                f"{rows}×{dim}",
-                partial(_contest, name, rows, dim, backward, device),
-                headline=name in HEADLINE and index < 2,
-            )
+OPS = {
+    name: Op(partial(_work, name), "rows", layouts=layouts(letters), has_curvature=name != "inner")
+    for name, letters in ARGUMENTS.items()
+}

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from benchmarks import baselines
+from benchmarks.cells import TEMPERATURE, random_points
 from benchmarks.harness import OURS, Report, Run, measure
 from benchmarks.memory import peak_bytes
-from benchmarks.pairs import TEMPERATURE, our_loss
-from benchmarks.rows import CURV, random_points
+from benchmarks.pairs import our_loss
 
 Loss = Callable[[Tensor, Tensor, float, float, bool], Tensor]
+CURV = 1.0
 # What a baseline holds at its peak, in N×M matrices.
 BASELINE_MATRICES = 8
 CHECKED_ROWS = 256

@@ -1,58 +1,58 @@
-"""Whole losses with their backward pass: HFM's, and a MERU head's through the adapter."""
+"""Whole losses: HFM's, and a MERU head's through the adapter. A shape is batch×classes×D."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import lorentzflow as lf
-from benchmarks import baselines
-from benchmarks.harness import LIMIT, Case, Contest, contenders
-from benchmarks.pairs import TEMPERATURE, bare_gemms
-from benchmarks.rows import random_points
+from benchmarks import baselines, rows
+from benchmarks.cells import LAYOUTS, TEMPERATURE, Inputs, Op, Scalar, Work
+from benchmarks.pairs import gemms, sides
 from lorentzflow.compat import meru
 from lorentzflow.hfm import losses
 
+STEP = 0.1
 
-def _flow_loss(batch: int, classes: int, dim: int, device: torch.device) -> Contest:
+
+def _flow_loss(make: Inputs) -> Work:
     """Gradients go to the state, the field's output, the next state and the prototypes."""
-    x, x_next, prototypes = (random_points(n, dim, device) for n in (batch, batch, classes))
-    f, target = torch.randn_like(x) / dim**0.5, torch.randint(classes, (batch,), device=device)
+    batch, classes, dim = make.cell.shape
+    x, prototypes = sides(make)
+    f, x_next = make.noise(batch, dim + 1) / dim**0.5 / 4, make.points(batch, dim)
+    inputs = [x, make.given(f), make.given(x_next), prototypes, make.labels(classes, batch)]
 
     def ours(*inputs: Tensor) -> Tensor:
-        return losses.flow_loss(*inputs, step=0.1, temperature=TEMPERATURE).total
+        *tensors, curv, temperature = inputs
+        return losses.flow_loss(*tensors, step=STEP, curv=curv, temperature=temperature).total
 
-    def plain(x: Tensor, f: Tensor, x_next: Tensor, prototypes: Tensor, target: Tensor) -> Tensor:
-        moved = baselines.euler_step(x, f, 0.1, 1.0)
-        logits = baselines.pairwise_dist(moved, prototypes, 1.0) * (-1 / TEMPERATURE)
-        return baselines.sqdist(moved, x_next, 1.0).mean() + 0.1 * F.cross_entropy(logits, target)
-
-    runs = contenders(ours, plain, [x, f, x_next, prototypes, target], True)
-    return {**runs, LIMIT: bare_gemms(x, prototypes, 3)}
+    plain = partial(baselines.flow_loss, step=STEP)
+    return Work(ours, plain, [*inputs, make.curv, make.scalar(TEMPERATURE)], gemms(make))
 
 
-def _alignment_loss(batch: int, classes: int, dim: int, device: torch.device) -> Contest:
-    features, prototypes = (
-        F.normalize(torch.randn(n, dim, device=device)) for n in (batch, classes)
-    )
-    target = torch.randint(classes, (batch,), device=device)
-    scales = torch.tensor([1.0, 0.5], device=device)
+def _alignment_loss(make: Inputs) -> Work:
+    batch, classes, dim = make.cell.shape
+    u, v = (make.given(F.normalize(make.noise(n, dim))) for n in (batch, classes))
+    target = make.labels(classes, batch)
 
-    def ours(u: Tensor, v: Tensor, target: Tensor, image: Tensor, text: Tensor) -> Tensor:
+    def ours(u: Tensor, v: Tensor, image: Tensor, text: Tensor, curv: Scalar) -> Tensor:
         return losses.alignment_loss(
-            u, v, target, image_scale=image, text_scale=text, temperature=TEMPERATURE
+            u, v, target, image_scale=image, text_scale=text, curv=curv, temperature=TEMPERATURE
         ).total
 
-    def plain(u: Tensor, v: Tensor, target: Tensor, image: Tensor, text: Tensor) -> Tensor:
-        x, y = baselines.expmap0(image * u, 1.0), baselines.expmap0(text * v, 1.0)
-        logits = baselines.pairwise_dist(x, y, 1.0) * (-1 / TEMPERATURE)
-        entailment = baselines.entailment_loss(y[target], x, 1.0).mean()
-        return F.cross_entropy(logits, target) + 0.2 * entailment
+    def plain(u: Tensor, v: Tensor, image: Tensor, text: Tensor, curv: Scalar) -> Tensor:
+        x, y = baselines.expmap0(image * u, curv), baselines.expmap0(text * v, curv)
+        entailment = baselines.entailment_loss(y[target], x, curv).mean()
+        return baselines.info_nce(x, y, curv, TEMPERATURE, False, target) + 0.2 * entailment
 
-    return contenders(ours, plain, [features, prototypes, target, *scales], True)
+    scales = make.parameter(1.0), make.parameter(0.5)
+    return Work(ours, plain, [u, v, *scales, make.curv], gemms(make))
+
+
+def _training_pair(make: Inputs) -> Work:
+    x0, x1, t = rows.arguments("ppt", make)
+    inputs = [x0, x1, (1 - STEP) * t.detach(), STEP, make.curv]
+    return Work(losses.training_pair, baselines.training_pair, inputs)
 
 
 def _our_meru_loss(image: Tensor, text: Tensor, logs: Tensor) -> Tensor:
@@ -72,20 +72,17 @@ def _plain_meru_loss(image: Tensor, text: Tensor, logs: Tensor) -> Tensor:
     return contrastive + 0.2 * baselines.entailment_loss(y, x, 1.0).mean()
 
 
-def _meru_head(batch: int, dim: int, device: torch.device) -> Contest:
-    image, text = torch.randn(2, batch, dim, device=device)
-    logs = torch.tensor([0, -math.log(TEMPERATURE), *[-0.5 * math.log(dim)] * 2], device=device)
-    runs = contenders(_our_meru_loss, _plain_meru_loss, [image, text, logs], True)
-    return {**runs, LIMIT: bare_gemms(lf.expmap0(image), lf.expmap0(text), 4)}
+def _meru_head(make: Inputs) -> Work:
+    batch, _, dim = make.cell.shape
+    image, text = map(make.given, make.noise(2, batch, dim))
+    values = make.cell.curv, 1 / TEMPERATURE, dim**-0.5, dim**-0.5
+    logs = make.given(image.new_tensor([math.log(value) for value in values]))
+    return Work(_our_meru_loss, _plain_meru_loss, [image, text, logs], gemms(make, 4))
 
 
-def suite(device: torch.device) -> Iterator[Case]:
-    for batch, classes in ((32, 100), (512, 1000)):
-        size = f"{batch}×{classes}×512"
-        build = partial(_flow_loss, batch, classes, 512, device)
-        yield Case("hfm.flow_loss + backward", size, build, headline=batch == 32)
-        build = partial(_alignment_loss, batch, classes, 512, device)
-        yield Case("hfm.alignment_loss + backward", size, build)
-    for batch in (500, 4096):
-        build = partial(_meru_head, batch, 512, device)
-        yield Case("MERU head's loss + backward", f"{batch}×{batch}×512", build, batch == 500)
+OPS = {
+    "hfm.flow_loss": Op(_flow_loss, "pairs"),
+    "hfm.alignment_loss": Op(_alignment_loss, "pairs"),
+    "hfm.training_pair": Op(_training_pair, "rows", layouts=LAYOUTS),
+    "MERU head's loss": Op(_meru_head, "fixed"),
+}

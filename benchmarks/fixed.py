@@ -1,0 +1,116 @@
+"""The cases that are the same on every run, and the CPU's targets for them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+
+from benchmarks import adapters, rows
+from benchmarks.cells import Cell
+from benchmarks.contests import OPS
+from benchmarks.flow import FEATURES
+
+# A cell that beats its baseline also holds within this multiple of its limit.
+PLAIN_PASS, BARE_GEMMS = 1 / 0.7, 1.25
+MEMORY_CASE, MEMORY_MB = Cell("info_nce", (32_768, 32_768, 32), backward=True), 128
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    speedup: float
+    near_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    cell: Cell
+    target: Target | None = None
+    headline: bool = False
+
+
+def _headline(cell: Cell, speedup: float, near_limit: float | None = None) -> Case:
+    return Case(cell, Target(f"{cell.name}, {cell.size}", speedup, near_limit), headline=True)
+
+
+def _pairs() -> Iterator[Case]:
+    for dim, speedup in ((512, 2), (32, 5)):
+        yield _headline(Cell("pairwise_dist", (4096, 4096, dim)), speedup, BARE_GEMMS)
+        yield Case(Cell("pairwise_dist", (4096, 4096, dim), True))
+    for (dim, speedup), op in product(((512, 3), (32, 6)), ("info_nce", "symmetric info_nce")):
+        yield _headline(Cell(op, (4096, 4096, dim), True), speedup, BARE_GEMMS)
+    for n, m, dim in ((32, 100, 512), (777, 1301, 200)):
+        yield Case(Cell("pairwise_dist", (n, m, dim)))
+        yield Case(Cell("pairwise_dist", (n, m, dim), True))
+        yield Case(Cell("info_nce", (n, m, dim), True))
+        yield Case(Cell("symmetric info_nce", (n, n, dim), True))
+    for op, dim in product(("info_nce on duplicates", "info_nce on a collapsed batch"), (512, 32)):
+        yield Case(Cell(op, (4096, 4096, dim), True))
+    yield Case(Cell("nearest", (10_000, 100_000, 64)), headline=True)
+    for op in ("nearest", "info_nce"):  # where reductions without a GEMM lose to PyTorch
+        yield Case(Cell(op, (10_000, 10_000, 700), dtype="float64"))
+    for n in (100, 4096):
+        yield Case(Cell("diameter", (n, n, 512)))
+    yield _headline(Cell("rollout", (32, 100, 512)), 4)
+    yield Case(Cell("rollout", (1024, 1000, 512)))
+
+
+def _rows(large: int) -> Iterator[Case]:
+    for op, backward in product(rows.OPS, (False, True)):
+        headline, suffix = op in ("expmap", "logmap", "dist"), " + backward" * backward
+        small = Target(f"row ops{suffix}, 32×512", 5, PLAIN_PASS)
+        yield Case(Cell(op, (32, 512), backward), small, headline)
+        target = Target(f"row ops{suffix}, {large}×512", 3 if backward else 4, PLAIN_PASS)
+        yield Case(Cell(op, (large, 512), backward), target, headline)
+        others = (large // 16, 512), (large * 8, 32), (large * 16, 2), (large // 8, 4096)
+        yield from (Case(Cell(op, shape, backward)) for shape in others if headline)
+
+
+def _losses() -> Iterator[Case]:
+    yield _headline(Cell("hfm.flow_loss", (32, 100, 512), True), 4)
+    yield Case(Cell("hfm.flow_loss", (512, 1000, 512), True))
+    for shape in ((32, 100, 512), (512, 1000, 512)):
+        yield Case(Cell("hfm.alignment_loss", shape, True))
+
+
+def _flow() -> Iterator[Case]:
+    clips = 32, 196, FEATURES
+    yield _headline(Cell("motion.recover_from_ric", clips), 10)
+    yield Case(Cell("motion.recover_from_ric with mean and std", clips))
+    yield Case(Cell("motion.recover_from_ric", clips, True))
+    yield _headline(Cell("flow.path_stats", (51, 32, 12_544)), 5)
+    for op in ("flow.guided_step", "rescaled flow.guided_step"):
+        yield Case(Cell(op, (32, 12_544)))
+
+
+def _jobs() -> Iterator[Case]:
+    for batch in (500, 4096):
+        yield Case(Cell("MERU head's loss", (batch, batch, 512), True), headline=batch == 500)
+    for op in ("HFM training step", "HFM inference"):
+        yield Case(Cell(op, (32, 100, 512)))
+    yield Case(Cell("50-step traced motion sample", (8, 196, FEATURES)))
+
+
+def _adapters() -> Iterator[Case]:
+    for name, count in product(adapters.MERU_ROWS, (32, 8192)):
+        yield Case(Cell(f"meru.{name}", (count, 512), True, "meru"))
+    for name in adapters.MERU_PAIRS:
+        yield Case(Cell(f"meru.{name}", (2048, 2048, 512), way="meru"))
+    methods = ("dist", "expmap", "logmap", "transp", "RiemannianAdam.step")
+    names = [*(f"geoopt.{method}" for method in methods), "flow_matching.path.sample"]
+    for op, count in product(names, (32, 8192)):
+        if op in OPS:
+            yield Case(Cell(op, (count, 512), way=OPS[op].ways[0]))
+
+
+def sections(device: torch.device) -> dict[str, Iterator[Case]]:
+    """The pair ops come first: a GPU check has time for only part of the list."""
+    return {
+        "Pair ops and rollouts": _pairs(),
+        "Row ops": _rows(262_144 if device.type == "cuda" else 32_768),
+        "Losses": _losses(),
+        "Whole jobs": _jobs(),
+        "Motion flow": _flow(),
+        "Adapters": _adapters(),
+    }
