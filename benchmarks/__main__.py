@@ -33,7 +33,7 @@ def parse() -> argparse.Namespace:
     add("--part", choices=("fixed", "sweep"), help="by default, both")
     add("--only", default="", help="a regular expression for 'work size'")
     add("--headline", action="store_true", help="only the main fixed cases")
-    add("--cells", type=int, default=150, help="how many cells the sweep draws")
+    add("--cells", type=int, default=sweep.CELLS, help="how many cells the sweep draws")
     add("--seed", type=int, default=random.randrange(10**6), help="repeats a sweep")
     add("--no-inductor", dest="inductor", action="store_false", help="quick: compiles nothing")
     add("--seconds", type=float, help=f"per case: {FIXED_SECONDS}, or {SWEEP_SECONDS} in the sweep")
@@ -129,7 +129,7 @@ def save(record: Record, folder: Path | None) -> None:
         (folder / "benchmarks.md").write_text(report.markdown(record), encoding="utf-8")
 
 
-def main() -> None:
+def main() -> int:
     options = parse()
     # Noise from inside Inductor.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
@@ -142,8 +142,8 @@ def main() -> None:
         charts.draw(record, options.out)
     elif options.out:
         print("No charts: they need matplotlib", file=sys.stderr)
-    sys.exit(bool(record["failures"]))
+    return 1 if record["failures"] else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

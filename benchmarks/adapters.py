@@ -22,7 +22,9 @@ GEOOPT_ROWS: dict[str, tuple[str, Function]] = {
         method: (rows.ARGUMENTS[name], getattr(baselines, name))
         for name, method in rows.GEOOPT_NAMES.items()
     },
+    # Of these two, geoopt's own ignore the point, and read only the time.
     "inner": ("pvv", baselines.tangent_inner),
+    "dist0": ("p", baselines.dist0),
     "expmap0": ("o", lambda u, curv: baselines.expmap0(u[..., 1:], curv)),
     "logmap0": ("p", lambda x, curv: F.pad(baselines.logmap0(x, curv), (1, 0))),
     "transp0": ("po", baselines.transport0),

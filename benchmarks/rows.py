@@ -40,7 +40,6 @@ GEOOPT_NAMES = {
     "logmap": "logmap",
     "dist": "dist",
     "sqdist": "dist2",
-    "dist0": "dist0",
     "project": "projx",
     "project_tangent": "proju",
     "transport": "transp",
