@@ -1,4 +1,4 @@
-"""What is measured: a cell names an op and how it is called, and the op's builder makes the work."""
+"""What is measured: a cell names an op and how to call it, and a builder makes its work."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

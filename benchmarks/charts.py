@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from benchmarks import report
 from benchmarks.report import Record, Result, over_limit, speedup
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#555555"
-_STYLE = {
+_STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, which keeps the files small
     "svg.hashsalt": "lorentzflow",
     "font.size": 9,

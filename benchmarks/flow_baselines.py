@@ -28,7 +28,7 @@ def recover_from_ric(
 
 
 def mpjpe(joints: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tensor:
-    errors: Tensor = torch.linalg.vector_norm(joints - target, dim=-1).mean(-1)
+    errors = torch.linalg.vector_norm(joints - target, dim=-1).mean(-1)
     if lengths is None:
         return errors.mean(-1)
     valid = torch.arange(errors.size(-1), device=errors.device) < lengths[:, None]
@@ -36,8 +36,7 @@ def mpjpe(joints: Tensor, target: Tensor, lengths: Tensor | None = None) -> Tens
 
 
 def distance(a: Tensor, b: Tensor) -> Tensor:
-    length: Tensor = torch.linalg.vector_norm((a - b).flatten(1), dim=-1)
-    return length
+    return torch.linalg.vector_norm((a - b).flatten(1), dim=-1)
 
 
 def rms(joints: Tensor, target: Tensor) -> Tensor:

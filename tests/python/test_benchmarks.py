@@ -10,7 +10,7 @@ import torch
 
 import lorentzflow as lf
 from benchmarks import __main__ as command
-from benchmarks import contests, fixed, report, sweep
+from benchmarks import contests, fixed, keops, report, sweep
 from benchmarks.cells import Cell
 from benchmarks.harness import LIMIT, OURS
 from lorentzflow.compat import meru
@@ -34,6 +34,12 @@ FIXED_ONLY = {
     "HFM inference": (4, 5, 8),
     "50-step traced motion sample": (2, 6, 263),
 }
+
+
+@pytest.fixture(autouse=True)
+def _without_keops(monkeypatch):
+    """It compiles for seconds, for each formula."""
+    monkeypatch.setattr(keops, "WIDEST", 0)
 
 
 def check(cell, tolerance):
@@ -68,6 +74,15 @@ def test_baselines_compute_what_the_op_does(name):
 @pytest.mark.parametrize("name", [name for name in contests.OPS if name not in sweep.SWEPT])
 def test_jobs_compute_the_same_on_plain_geometry(name):
     check(Cell(name, FIXED_ONLY[name], curv=0.7), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["nearest", "diameter", "symmetric info_nce"])
+def test_keops_computes_what_the_op_does(name, monkeypatch):
+    pytest.importorskip("pykeops")
+    monkeypatch.undo()
+    cell = Cell(name, SHAPES["square"], dtype="float64", curv=0.7)
+    assert "KeOps" in contests.build(cell, CPU).peers
+    check(cell, 1e-5)
 
 
 def test_every_public_op_is_swept():
