@@ -19,6 +19,7 @@ _STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, which keeps the files small
     "svg.hashsalt": "lorentzflow",
     "font.size": 9,
+    "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
@@ -54,7 +55,7 @@ def _strips(groups: Mapping[str, list[Result]], title: str) -> Axes:
 
 def _mark(axes: Axes, values: list[float], label: str) -> None:
     axes.plot(values, range(len(values)), "k|", markersize=11, markeredgewidth=1.6, label=label)
-    axes.legend(loc="lower left", bbox_to_anchor=(0.88, 1), frameon=False, borderaxespad=0)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0)
 
 
 def _targets(groups: Mapping[str, list[Result]]) -> Axes:
@@ -85,7 +86,7 @@ def _against_limit(groups: Mapping[tuple[str, str], list[Result]]) -> Axes:
     axes.set(yscale="log", ylabel="our time ÷ the limit's")
     _ratio_ticks(axes.yaxis)
     axes.axhline(1, color=GREY, linewidth=1)
-    axes.legend(title="size", frameon=False)
+    axes.legend(title="size", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return axes
 
 

@@ -89,9 +89,9 @@ def _targets(record: Record) -> list[str]:
     lines = []
     for name, results in by_target(record).items():
         groups = grouped((verdict(result), result) for result in results)
-        outcome = ", ".join(f"{len(group)} {word}" for word, group in sorted(groups.items()))
+        outcome = "; ".join(f"{word}: {len(group)}" for word, group in sorted(groups.items()))
         if "misses" in groups:
-            outcome += ": " + ", ".join(result["op"] for result in groups["misses"])
+            outcome += f" ({', '.join(result['op'] for result in groups['misses'])})"
         lines.append(
             _line(
                 name,
