@@ -96,10 +96,14 @@ def measure(
     dropped = _not_worth_repeating(probes) if prune else set()
     once = {name: min(times) for name, times in probes.items() if name not in dropped}
     calls = {name: max(1, int(2e-3 / once[name])) if device.type == "cpu" else 1 for name in once}
-    round_seconds = sum(max(once[name] * calls[name], 2e-4) for name in once)
+    # An untimed call first, or a short run would depend on what the one before it left in cache.
+    primed = {name for name in once if device.type == "cpu" and once[name] < 0.02}
+    round_seconds = sum(max(once[name] * (calls[name] + (name in primed)), 2e-4) for name in once)
     samples = {name: probes[name] if name in dropped else [] for name in contest}
     for _ in range(min(200, max(5 if round_seconds < 2 else 3, int(seconds / round_seconds)))):
         for name in once:
+            if name in primed:
+                contest[name]()
             samples[name].append(_seconds_per_call(contest[name], calls[name], device))
     quartiles = {name: statistics.quantiles(times, n=4) for name, times in samples.items()}
     return {
