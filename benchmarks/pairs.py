@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -72,9 +73,8 @@ def _awkward(kind: str, make: Inputs) -> Work:
         points = lf.expmap0(direction * (1 + make.uniform(2 * n, 1)), make.cell.curv)
     ordinary = _info_nce(make, symmetric=True)
 
-    def limit() -> None:
-        our_loss(*ordinary.inputs).backward(inputs=ordinary.inputs[:2])
-        ordinary.inputs[0].grad = ordinary.inputs[1].grad = None
+    def limit() -> object:
+        return torch.autograd.grad(our_loss(*ordinary.inputs), ordinary.inputs[:2])
 
     inputs = [*map(make.given, points.chunk(2)), *ordinary.inputs[2:]]
     return replace(ordinary, inputs=inputs, limit=limit, peers={})
