@@ -137,18 +137,20 @@ void Arguments::broadcast(c10::SymDimVector& shape, const char* name, const at::
   shape = std::move(merged);
 }
 
-NestedCall::NestedCall(std::string_view op, const Arguments& outer, Tensors tensors,
-                       std::initializer_list<std::size_t> scalars,
-                       std::initializer_list<int64_t> settings)
-    : op_(op), inputs_(std::move(tensors)) {
+at::Tensor nested_composite(std::string_view op, const Arguments& outer, Tensors tensors,
+                            std::initializer_list<std::size_t> scalars,
+                            std::initializer_list<int64_t> settings) {
+  std::vector<double> numbers;
+  std::vector<int64_t> all_settings{0};
   for (const std::size_t scalar : scalars) {
-    if (const int input = scalar == kZero ? -1 : outer.scalar_input(scalar); input >= 0) {
-      settings_[0] |= int64_t{1} << numbers_.size();
-      inputs_.push_back(outer.tensor(input));
+    if (scalar != kZeroScalar && outer.scalar_tensor(scalar)) {
+      all_settings[0] |= int64_t{1} << numbers.size();
+      tensors.push_back(outer.wide_scalar(scalar));
     }
-    numbers_.push_back(scalar == kZero ? 0 : outer.call.numbers[scalar]);
+    numbers.push_back(scalar == kZeroScalar ? 0 : outer.call.numbers[scalar]);
   }
-  settings_.append(settings);
+  all_settings.insert(all_settings.end(), settings);
+  return run_composite({op, tensors, numbers, all_settings})[0];
 }
 
 }  // namespace lf

@@ -43,21 +43,11 @@ class Arguments {
   mutable Tensors wide_scalars_;
 };
 
-// A call to another op with some of the outer op's scalars, given by index. kZero passes 0.0.
-class NestedCall {
- public:
-  static constexpr std::size_t kZero = SIZE_MAX;
+inline constexpr std::size_t kZeroScalar = SIZE_MAX;
 
-  NestedCall(std::string_view op, const Arguments& outer, Tensors tensors,
-             std::initializer_list<std::size_t> scalars, std::initializer_list<int64_t> settings);
-  Call call() const { return {op_, inputs_, numbers_, settings_}; }
-
- private:
-  std::string_view op_;
-  Tensors inputs_;
-
-  c10::SmallVector<double, 4> numbers_;
-  c10::SmallVector<int64_t, 6> settings_{0};
-};
+// The result of another op's composite, given some of the outer op's scalars by index.
+at::Tensor nested_composite(std::string_view op, const Arguments& outer, Tensors tensors,
+                            std::initializer_list<std::size_t> scalars,
+                            std::initializer_list<int64_t> settings);
 
 }  // namespace lf

@@ -2,7 +2,7 @@
 // engines within one op, and returns (total, first term, second term) as one tensor.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/index_select.h>
+
 #include <ATen/ops/stack.h>
 
 #include "csrc/two_terms.h"
@@ -69,16 +69,11 @@ class TwoTermLoss : public Operator {
     return nullptr;
   }
 
-  static at::Tensor composite_of(const NestedCall& call) { return run_composite(call.call())[0]; }
-
   // Every label counts, so none can equal ignore_index.
   static at::Tensor composite_contrast(const Arguments& arguments, const at::Tensor& x,
                                        const at::Tensor& y) {
-    return composite_of({"info_nce with target",
-                         arguments,
-                         {x, y, target(arguments)},
-                         {kCurv, kTemperature, NestedCall::kZero},
-                         {0, 0, kMean, INT64_MIN, 0}});
+    return nested_composite("info_nce with target", arguments, {x, y, target(arguments)},
+                            {kCurv, kTemperature, kZeroScalar}, {0, 0, kMean, INT64_MIN, 0});
   }
 
   static Tensors composite_losses(const Arguments& arguments, const at::Tensor& first,
@@ -161,14 +156,11 @@ class FlowLoss final : public TwoTermLoss {
   }
 
   Tensors composite(const Arguments& arguments) const override {
-    const at::Tensor moved =
-        composite_of({"euler_step",
-                      arguments,
-                      {arguments.tensor(kX).to(at::kDouble), arguments.tensor(kField)},
-                      {kCurv, kStep},
-                      {0}});
+    const at::Tensor moved = nested_composite(
+        "euler_step", arguments, {arguments.tensor(kX).to(at::kDouble), arguments.tensor(kField)},
+        {kCurv, kStep}, {0});
     const at::Tensor errors =
-        composite_of({"sqdist", arguments, {moved, arguments.tensor(kNext)}, {kCurv}, {0}});
+        nested_composite("sqdist", arguments, {moved, arguments.tensor(kNext)}, {kCurv}, {0});
     return composite_losses(arguments, errors.mean(),
                             composite_contrast(arguments, moved, arguments.tensor(kPrototypes)));
   }
@@ -223,8 +215,8 @@ class AlignmentLoss final : public TwoTermLoss {
       const TwoTerms<T> terms(launch, kernels, y.size(1) - 1, 2);
       for (const int side : {0, 1})
         kernels.rows(launch, lift(launch, terms, side), destination(saved[kSavedX + side]));
-      at::index_select_out(outputs[1 + kSavedParents], y, 0,
-                           target(launch.arguments).to(at::kLong));
+      kernels.pick_by_label(launch, {saved[kSavedX].size(0), y.size(0), y.size(1), labels},
+                            y.const_data_ptr<T>(), saved[kSavedParents].mutable_data_ptr<T>());
       terms.finish(cones(launch, terms, saved), terms.points(saved[kSavedX]), terms.points(y),
                    y.size(0), labels, outputs);
     });
@@ -250,8 +242,9 @@ class AlignmentLoss final : public TwoTermLoss {
           cones(launch, terms, saved), of_parents, of_points[0],
           launch.gradient<T>(gradients, arguments.scalar_input(kMinRadius), counts[0]));
       if (of_parents) {
-        kernels.sum_by_label(launch, {counts[0], width, counts[1], of_parents,
-                                      launch.contiguous<int64_t>(target(arguments)), of_points[1]});
+        const int64_t* labels = launch.contiguous<int64_t>(target(arguments));
+        kernels.sum_by_label(launch, {counts[0], counts[1], width, labels}, of_parents,
+                             of_points[1]);
       }
       for (const int side : {0, 1}) terms.add(of_points[side], counts[side] * width, true, side);
       terms.blend();
@@ -271,11 +264,8 @@ class AlignmentLoss final : public TwoTermLoss {
 
   Tensors composite(const Arguments& arguments) const override {
     const auto lifted = [&](int side) {
-      return composite_of({"scaled_expmap0",
-                           arguments,
-                           {arguments.tensor(side).to(at::kDouble)},
-                           {kCurv, kImageScale + side},
-                           {0}});
+      return nested_composite("scaled_expmap0", arguments, {arguments.tensor(side).to(at::kDouble)},
+                              {kCurv, kImageScale + side}, {0});
     };
     const at::Tensor x = lifted(0);
     const at::Tensor y = lifted(1);
@@ -283,7 +273,7 @@ class AlignmentLoss final : public TwoTermLoss {
     const at::Tensor parents = y.index_select(0, target(arguments).to(at::kLong));
     return composite_losses(
         arguments, contrastive,
-        composite_of({"entailment_loss", arguments, {parents, x}, {kCurv, kMinRadius}, {0}})
+        nested_composite("entailment_loss", arguments, {parents, x}, {kCurv, kMinRadius}, {0})
             .mean());
   }
 

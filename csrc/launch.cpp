@@ -138,8 +138,17 @@ at::ScalarType Launch::stored_as(at::ScalarType dtype) const {
 
 Source Launch::source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing) {
   const at::ScalarType dtype = stored_as(tensor.scalar_type());
-  Source out{view(tensor, grid, trailing, dtype), format_of(dtype)};
-  out.data = static_cast<const char*>(out.data) + first * at::elementSize(dtype);
+  const auto strides = backend.reads_columns && trailing > 0 && tensor.stride(-1) > 1 &&
+                               dtype == tensor.scalar_type()
+                           ? grid.strides(tensor, trailing)
+                           : std::nullopt;
+  const bool by_columns = strides && strides->second == 1;
+  Source out = by_columns ? Source{{tensor.const_data_ptr(), strides->first, 1},
+                                   format_of(dtype),
+                                   tensor.stride(-1)}
+                          : Source{view(tensor, grid, trailing, dtype), format_of(dtype)};
+  out.data =
+      static_cast<const char*>(out.data) + first * out.element_stride * at::elementSize(dtype);
   return out;
 }
 

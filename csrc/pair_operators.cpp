@@ -85,9 +85,12 @@ class Select final : public Operator {
     const at::Tensor partners =
         all_rows.index_select(0, chosen).view(with_trailing(upstream.sizes(), y.size(-1)));
 
-    const NestedCall pairs("dist", arguments, {arguments.tensor(0).unsqueeze(-2), partners}, {0},
-                           {arguments.setting(0)});
-    gradients = run_backward_kernel(pairs.call(), upstream, {}, launch.wanted);
+    const Call& pairs = arguments.call;
+    Tensors inputs = pairs.inputs.vec();
+    inputs[0] = inputs[0].unsqueeze(-2);
+    inputs[1] = partners;
+    gradients = run_backward_kernel({"dist", inputs, pairs.numbers, pairs.settings.slice(0, 2)},
+                                    upstream, {}, launch.wanted);
     if (launch.wants(0)) gradients[0] = gradients[0].squeeze(-2);
     if (!launch.wants(1)) return;
     gradients[1] =

@@ -158,16 +158,15 @@ class Rollout final : public Operator {
   std::pair<at::Tensor, at::Tensor> propose(const Arguments& arguments) const {
     const at::Tensor last = arguments.tensor(kState).to(at::kDouble);
     const at::Tensor& prototypes = arguments.tensor(kPrototypes);
-    const NestedCall move = moves_
-                                ? NestedCall("euler_step", arguments,
-                                             {last, arguments.tensor(kField)}, {kCurv, kStep}, {0})
-                                : NestedCall("project", arguments, {last}, {kCurv}, {0});
-    const at::Tensor state = run_composite(move.call())[0];
-    const NestedCall measure =
+    const at::Tensor state =
+        moves_ ? nested_composite("euler_step", arguments, {last, arguments.tensor(kField)},
+                                  {kCurv, kStep}, {0})
+               : nested_composite("project", arguments, {last}, {kCurv}, {0});
+    return {
+        state,
         per_row(arguments)
-            ? NestedCall("dist", arguments, {state.unsqueeze(-2), prototypes}, {kCurv}, {0})
-            : NestedCall("pairwise_dist", arguments, {state, prototypes}, {kCurv}, {0});
-    return {state, run_composite(measure.call())[0]};
+            ? nested_composite("dist", arguments, {state.unsqueeze(-2), prototypes}, {kCurv}, {0})
+            : nested_composite("pairwise_dist", arguments, {state, prototypes}, {kCurv}, {0})};
   }
 
   bool moves_;

@@ -44,7 +44,8 @@ at::Tensor composite_of(const Arguments& arguments) {
   } else {
     at::Tensor space = weighted_sum<Op::kRows>(result.space.weight, basis).tensor();
     if (time_columns(Op::kOutput, space_only) == 0) return space;
-    return at::cat({result.time.tensor(), space}, -1);
+    return at::cat({result.time.tensor(space.device()).expand_as(space.narrow(-1, 0, 1)), space},
+                   -1);
   }
 }
 

@@ -57,6 +57,11 @@ LF_FN T positive_value(const Scalar<T>& scalar) {
   return value > 0 && value < T(INFINITY) ? value : T(NAN);
 }
 
+// A label out of range has made the loss NaN already, and only has to stay within the table.
+LF_FN int64_t class_of(const Labels& problem, int64_t row) {
+  return most(0, least(problem.labels[row], problem.classes - 1));
+}
+
 template <class Factor>
 LF_FN auto factor_value(const Factor& factor) {
   return !factor.own ? 0 : factor.total ? *factor.own + factor.weight * *factor.total : *factor.own;

@@ -44,6 +44,8 @@ enum class Format { kNative, kFloat16, kBfloat16 };
 
 struct Source : Strided<void> {
   Format format = Format::kNative;
+  // Other than 1 only on a back end that `reads_columns`, and then inner_stride is 1.
+  int64_t element_stride = 1;
 };
 
 // Contiguous, with one entry per broadcast row; null if it is not wanted.
@@ -145,15 +147,12 @@ struct Blend {
   int count = 0;
 };
 
-// Row c of `sums` is the sum of the rows whose label is c.
-template <class T>
-struct LabelledRows {
+// Rows with labels, and a table with a row for each class.
+struct Labels {
   int64_t count = 0;
-  int64_t width = 0;
   int64_t classes = 0;
-  const T* rows = nullptr;
+  int64_t width = 0;
   const int64_t* labels = nullptr;
-  T* sums = nullptr;
 };
 
 // A rollout's status has one plane of `count` integers for each of these.
@@ -190,7 +189,8 @@ struct Kernels {
   void (*reduced_loss)(Context&, const PairProblem<T>&, const Contrast<T>&, const Reduced<T>&,
                        const PairGradients<T>&);
   void (*blend)(Context&, const Blend<T>&);
-  void (*sum_by_label)(Context&, const LabelledRows<T>&);
+  void (*pick_by_label)(Context&, const Labels&, const T* table, T* rows);
+  void (*sum_by_label)(Context&, const Labels&, const T* rows, T* table);
   void (*rollout_step)(Context&, const RolloutStep<T>&);
 };
 
@@ -200,6 +200,7 @@ struct Backend {
   const char* name;
   bool host_memory;  // the caller may read arguments to check them, without waiting for a device
   bool reads_halves;
+  bool reads_columns;
   Kernels<float> f32;
   Kernels<double> f64;
   const FlowBackend* flow;

@@ -16,7 +16,9 @@ void reduced_loss(Context& context, const PairProblem<T>& problem, const Contras
 template <class T>
 void blend(Context& context, const Blend<T>& blend);
 template <class T>
-void sum_by_label(Context& context, const LabelledRows<T>& problem);
+void pick_by_label(Context& context, const Labels& problem, const T* table, T* rows);
+template <class T>
+void sum_by_label(Context& context, const Labels& problem, const T* rows, T* table);
 template <class T>
 void rollout_step(Context& context, const RolloutStep<T>& step);
 

@@ -71,14 +71,20 @@ void blend(Context& context, const Blend<T>& blend) {
 }
 
 template <class T>
-void sum_by_label(Context& /*context*/, const LabelledRows<T>& problem) {
-  using V = Vec<T>;
-  std::memset(problem.sums, 0, problem.classes * problem.width * sizeof(T));
+void pick_by_label(Context& /*context*/, const Labels& problem, const T* table, T* rows) {
   for (int64_t row = 0; row < problem.count; ++row) {
-    const int64_t label = problem.labels[row];
-    if (label < 0 || label >= problem.classes) continue;
-    const T* from = problem.rows + row * problem.width;
-    T* to = problem.sums + label * problem.width;
+    std::memcpy(rows + row * problem.width, table + class_of(problem, row) * problem.width,
+                problem.width * sizeof(T));
+  }
+}
+
+template <class T>
+void sum_by_label(Context& /*context*/, const Labels& problem, const T* rows, T* table) {
+  using V = Vec<T>;
+  std::memset(table, 0, problem.classes * problem.width * sizeof(T));
+  for (int64_t row = 0; row < problem.count; ++row) {
+    const T* from = rows + row * problem.width;
+    T* to = table + class_of(problem, row) * problem.width;
     for_each_vector<V>(problem.width, [=](int64_t at, auto... lanes) {
       (V::load(to + at, lanes...) + V::load(from + at, lanes...)).store(to + at, lanes...);
     });
@@ -88,6 +94,7 @@ void sum_by_label(Context& /*context*/, const LabelledRows<T>& problem) {
 extern constinit const Backend kBackend{LF_TARGET_NAME,
                                         true,
                                         kConvertsHalves,
+                                        true,
                                         make_kernels<PairEngine<float>, float>(),
                                         make_kernels<PairEngine<double>, double>(),
                                         &kFlowBackend};

@@ -48,23 +48,36 @@ void finish_tile(Tile<T>& tile, const AngleJob<T>& job) {
   }
 }
 
+// Counted from 1.
+template <class T>
+T kth_least(Vec<T> values, int64_t k) {
+  Vec<T> below = 0;
+  for (int lane = 0; lane < Vec<T>::kLanes; ++lane)
+    below = choose(Vec<T>(values[lane]) < values, below + 1, below);
+  return -fold_lanes(choose(below < k, -values, INFINITY), smaller<Vec<T>>);
+}
+
 template <class T>
 void finish_tile(Tile<T>& tile, const SelectJob<T>& job) {
   using V = Vec<T>;
   for (int64_t i = 0; i < tile.rows; ++i) {
     const Heap<T> heap = job.heap(tile.row_slot, tile.x_line(i));
     tile.to_gaps(i);
-    // Most vectors are turned away on their gaps, with a margin for rounding, before any logarithm.
-    const T margin = job.largest ? T(0.999) : T(1.001);
-    const V limit = heap.full() ? margin * tile.curv.gap(job.distance(heap.bound())) : T(NAN);
+    T* const keys = tile.row(i);
+    V best = INFINITY;
+    for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
+      const V key = job.key(V::load(keys + j));
+      key.store(keys + j);
+      best = smaller(best, Cursor<T, decltype(lanes)...>(j, lanes...).or_past_end(key, INFINITY));
+    });
+    if (lane_bits(best <= heap.bound()) == 0) continue;
+    // The lanes' best are so many different entries, which bounds the k-th best of all.
+    const T limit = job.k <= V::kLanes && !heap.full() ? kth_least(best, job.k) : T(INFINITY);
     for (int64_t j = 0; j < tile.columns; j += V::kLanes) {
-      const V gap = V::load(tile.row(i) + j);
-      unsigned bits = lane_bits(!(job.largest ? gap <= limit : limit <= gap));
-      if (bits == 0) continue;
-      const V distance = tile.curv.distance(gap);
+      unsigned bits = lane_bits(V::load(keys + j) <= smaller(limit, heap.bound()));
       for (bits &= tile.lanes_inside(j); bits != 0; bits &= bits - 1) {
-        const int lane = __builtin_ctz(bits);
-        heap.offer({job.key(distance[lane]), tile.first_column + j + lane});
+        const int64_t at = j + __builtin_ctz(bits);
+        heap.offer({keys[at], tile.first_column + at});
       }
     }
   }

@@ -270,7 +270,8 @@ class PairOperands {
   [[gnu::flatten]] void pack(const T* const* z, T* packed) const {
     for_each_vector<V>(dim, [&](int64_t at, auto... lanes) {
       transpose_square<T>([&](int lane) { return V::load(z[lane] + at, lanes...); },
-                          least(kLanes, dim - at), packed + at * kLanes, kLanes);
+                          least(kLanes, dim - at),
+                          [&](int k, V value) { value.store(packed + (at + k) * kLanes); });
     });
   }
 

@@ -176,7 +176,7 @@ struct Tile {
           for (int64_t i = 0; i < down; i += kLanes) {
             transpose_square<T>(
                 [&](int k) { return j + k < across ? V::load(piece[j + k] + i) : V(0); }, down - i,
-                row(top + i) + left + j, kStride);
+                [&](int k, V value) { value.store(row(top + i + k) + left + j); });
           }
         }
       }

@@ -1,5 +1,6 @@
-// The three passes of the row engine over a block of rows. Within a pass the lanes run along a
-// row; between passes each lane holds one row's numbers, so a formula serves the whole block.
+// The three passes of the row engine over a block of rows. Between passes each lane holds one row's
+// numbers, so a formula serves the whole block. Within a pass the lanes run along a row, unless the
+// rows are narrow: those are transposed on the way in and out, and keep a lane each throughout.
 #pragma once
 
 #include "kernels/cpu/vec.h"
@@ -17,16 +18,25 @@ struct RowBlock {
   int count;
   const T* source[Elements][kLanes];
 
-  // Rows this short would leave most lanes idle, so their lanes run across the rows throughout.
-  static constexpr int kNarrowDim = 4;
-  Exact<T> narrow[kNarrowDim][Elements][kLanes] = {};
+  static constexpr int kNarrowDim = 16;
+  V narrow[Elements][kNarrowDim];
 
-  void gather_narrow_rows() {
-    const int rows = count;
-    for (int at = 0, width = static_cast<int>(dim); at < width; ++at) {
-      for (int row = 0; row < rows; ++row) {
-        LF_UNROLL
-        for (int k = 0; k < Elements; ++k) narrow[at][k][row] = source[k][row][at];
+  // One weighted sum per row, written with the rows adjacent.
+  struct Output {
+    T* data;
+    int time_column;
+    const V* weights;
+    V time;
+  };
+
+  // The lanes past `count` must have sources too.
+  [[gnu::noinline]] void gather_narrow_rows() {
+    for (int k = 0; k < Elements; ++k) {
+      for (int at = 0; at < dim; at += kLanes) {
+        const int lanes = static_cast<int>(least(kLanes, dim - at));
+        transpose_square<Exact<T>>([&](int row) { return V::load(source[k][row] + at, lanes); },
+                                   lanes,
+                                   [&](int column, V value) { narrow[k][at + column] = value; });
       }
     }
   }
@@ -68,36 +78,51 @@ struct RowBlock {
     for (int k = 0; k < Pass::kSums; ++k) dots[k] = choose(cancelled, exact[k], dots[k]);
   }
 
-  // Writes one weighted sum per row, `stride` apart.
-  [[gnu::noinline]] void combine(const V* shift, const V* weights, T* out, int64_t stride) const {
+  // Each row serves every output while it is in L1.
+  [[gnu::noinline]] void combine(const V* shift, const Output* outputs, int output_count) const {
     const int64_t width = dim;
     if (width <= kNarrowDim) {
-      for (int at = 0, rows = count; at < width; ++at) {
-        V basis[Elements];
-        read_narrow<true>(basis, at, shift);
-        Exact<T> sums[kLanes];
-        weighted_sum<Elements>(weights, basis).store(sums);
-        for (int row = 0; row < rows; ++row) out[row * stride + at] = T(sums[row]);
-      }
+      for (int k = 0; k < output_count; ++k) combine_narrow(shift, outputs[k]);
       return;
     }
-    for (int row = 0; row < count; ++row, out += stride) {
+    for (int row = 0; row < count; ++row) {
       const Reader<true> read(*this, row, shift);
-      V weight[Elements];
-      for (int k = 0; k < Elements; ++k) weight[k] = weights[k][row];
-      for_each_vector<V>(width, [&](int64_t at, auto... lanes) {
-        V basis[Elements];
-        read(basis, at, lanes...);
-        weighted_sum<Elements>(weight, basis).store(out + at, lanes...);
-      });
+      for (const Output* output = outputs; output < outputs + output_count; ++output) {
+        T* const out = output->data + row * (width + output->time_column) + output->time_column;
+        if (output->time_column > 0) out[-1] = T(output->time[row]);
+        V weight[Elements];
+        for (int k = 0; k < Elements; ++k) weight[k] = output->weights[k][row];
+        for_each_vector<V>(width, [&](int64_t at, auto... lanes) {
+          V basis[Elements];
+          read(basis, at, lanes...);
+          weighted_sum<Elements>(weight, basis).store(out + at, lanes...);
+        });
+      }
     }
   }
 
  private:
+  void combine_narrow(const V* shift, const Output& output) const {
+    const int64_t width = dim + output.time_column;
+    V columns[kNarrowDim + 1];
+    columns[0] = output.time;
+    for (int at = 0; at < dim; ++at) {
+      V basis[Elements];
+      read_narrow<true>(basis, at, shift);
+      columns[output.time_column + at] = weighted_sum<Elements>(output.weights, basis);
+    }
+    for (int at = 0; at < width; at += kLanes) {
+      const int lanes = static_cast<int>(least(kLanes, width - at));
+      T* const out = output.data + at;
+      transpose_square<Exact<T>>([&](int k) { return columns[at + (k < lanes ? k : 0)]; }, count,
+                                 [=](int row, V value) { value.store(out + row * width, lanes); });
+    }
+  }
+
   template <bool InBasis>
   void read_narrow(V* elements, int at, const V* shift) const {
     LF_UNROLL
-    for (int k = 0; k < Elements; ++k) elements[k] = V::load(narrow[at][k]);
+    for (int k = 0; k < Elements; ++k) elements[k] = narrow[k][at];
     if constexpr (InBasis) to_basis<Rows>(elements, shift);
   }
 

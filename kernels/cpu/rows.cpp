@@ -1,9 +1,7 @@
 // The row engine on the CPU.
-#include <memory>
-
-#include "kernels/cpu/halves.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/row_block.h"
+#include "kernels/cpu/row_staging.h"
 #include "kernels/cpu/vec_math.h"
 #include "kernels/entry.h"
 #include "kernels/math/row_ops.h"
@@ -16,77 +14,6 @@ constexpr int64_t kBlockBytes = 65536;
 // The formula's cost, counted in elements.
 constexpr int64_t kFormulaWork = 48;
 
-// Where a block's rows lie on the grid.
-struct Places {
-  int64_t outer;
-  int64_t inner;
-  int64_t wrap;  // the grid's inner size
-  int count;
-
-  bool is_one_run() const { return inner + count <= wrap; }
-
-  // Calls body(row, its offset) for each row.
-  template <class U, class F>
-  [[gnu::always_inline]] void for_each(const Strided<U>& rows, const F& body) const {
-    int64_t start = outer * rows.outer_stride;
-    int64_t at = inner;
-    for (int row = 0; row < count; ++row) {
-      body(row, start + at * rows.inner_stride);
-      if (++at < wrap) continue;
-      at = 0;
-      start += rows.outer_stride;
-    }
-  }
-};
-
-// Float copies of a block's rows, for inputs and outputs in 16 bits.
-template <class T>
-class Staging {
- public:
-  Staging(int64_t size, int areas) : size_(size), areas_(areas) {}
-
-  // Points `to` at each row, which has `width` elements from `time_column` before its start.
-  [[gnu::noinline]] void locate(const Source& rows, const Places& places, int64_t width,
-                                int time_column, int area, const T** to) {
-    with_format<T, kConvertsHalves>(rows.data, rows.format, [&]<class U>(const U* data) {
-      if constexpr (Real<U>) {
-        places.for_each(rows, [=](int row, int64_t offset) { to[row] = data + offset; });
-      } else {
-        T* const copy = at(area);
-        const bool adjacent = places.is_one_run() && rows.inner_stride == width;
-        places.for_each(rows, [&](int row, int64_t offset) {
-          to[row] = copy + row * width + time_column;
-          if (adjacent && row > 0) return;
-          convert<T>(data + offset - time_column, copy + row * width,
-                     adjacent ? places.count * width : width);
-        });
-      }
-    });
-  }
-
-  // Calls fill(pointer) for `count` elements of `out` from `first` on.
-  template <class F>
-  void write(const Destination& out, int64_t first, int64_t count, const F& fill) {
-    const bool staged = out.format != Format::kNative;
-    fill(staged ? at(areas_ - 1) : static_cast<T*>(out.data) + first);
-    if (staged) flush(out, first, count);
-  }
-
- private:
-  T* at(int area) {
-    if (!memory_) memory_.reset(new T[size_ * areas_]);
-    return memory_.get() + area * size_;
-  }
-  [[gnu::noinline]] void flush(const Destination& out, int64_t first, int64_t count) {
-    with_format<T, kConvertsHalves>(
-        out.data, out.format, [&](auto* data) { convert<T>(at(areas_ - 1), data + first, count); });
-  }
-
-  int64_t size_;
-  int areas_;
-  std::unique_ptr<T[]> memory_;
-};
-
 // Walks a range of rows in blocks and runs the first two passes on each.
 template <class Op, class T, bool Backward>
 struct BlockWalker {
@@ -95,56 +22,46 @@ struct BlockWalker {
   using V = typename Block::V;
 
   const RowProblem<T>& problem;
-  const int64_t height;
-  Staging<T> staging;
+  const RowGradients<T> grads;
+  const bool by_columns = reads_columns();
+  const int64_t height = find_height();
+  Staging<T> staging{height * (problem.dim + 1), 2 * Op::kRows + 1};
   Block block;
   Frame<V, Op::kRows> frame;
   V sums[Pass::kSums + 1];
-  V upstream = 0;  // the scalar, or the time entry
+  V upstream;  // the scalar, or the time entry
 
-  explicit BlockWalker(const RowProblem<T>& problem)
-      : problem(problem),
-        height(most(1, least(Block::kLanes,
-                             kBlockBytes / (problem.dim * Pass::kElements * int64_t{sizeof(T)})))),
-        staging(height * (problem.dim + 1), Op::kRows + 2) {}
+  BlockWalker(const RowProblem<T>& problem, const RowGradients<T>& grads)
+      : problem(problem), grads(grads) {}
 
   template <class F>
-  void walk(const RowGradients<T>& grads, Range range, const F& body) {
+  void walk(Range range, const F& body) {
     const int upstream_time = time_columns(Op::kOutput, problem.space_only);
     block.dim = problem.dim;
     frame.curv = positive_value(problem.curv);
     frame.param = problem.param.constant;
     upstream = grads.upstream_constant;
-    const auto lanes_of = [&](const T* const* rows, int at) {
-      Exact<T> values[Block::kLanes] = {};
-      for (int row = 0; row < block.count; ++row) values[row] = rows[row][at];
-      return V::load(values);
-    };
 
     Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
-    for (int64_t first = range.begin; first < range.end; first += height) {
-      places.count = block.count = static_cast<int>(least(height, range.end - first));
+    for (int64_t first = range.begin; first < range.end; first += block.count) {
+      const int64_t room = by_columns ? least(height, places.wrap - places.inner) : height;
+      places.count = block.count = static_cast<int>(least(room, range.end - first));
       LF_UNROLL
       for (int k = 0; k < Op::kRows; ++k) {
-        const int time = time_columns(Op::input(k), problem.space_only);
-        staging.locate(problem.rows[k], places, problem.dim + time, time, k, block.source[k]);
-        frame.time[k] = Op::input(k) == Kind::kAmbient ? lanes_of(block.source[k], -1) : V(0);
+        staging.locate(problem.rows[k], places, problem.dim,
+                       time_columns(Op::input(k), problem.space_only), k, block.source[k]);
+        frame.time[k] = Op::input(k) == Kind::kAmbient ? times_of(block.source[k]) : V(0);
       }
-      const T* scalars[Block::kLanes];
       if constexpr (Pass::kUpstream) {
-        staging.locate(grads.upstream, places, problem.dim + upstream_time, upstream_time,
-                       Op::kRows, block.source[Op::kRows]);
-        if (upstream_time > 0) upstream = lanes_of(block.source[Op::kRows], -1);
+        staging.locate(grads.upstream, places, problem.dim, upstream_time, Op::kRows,
+                       block.source[Op::kRows]);
+        if (upstream_time > 0) upstream = times_of(block.source[Op::kRows]);
       } else if (Backward && grads.upstream.data) {
-        staging.locate(grads.upstream, places, 1, 0, Op::kRows, scalars);
-        upstream = lanes_of(scalars, 0);
+        upstream = staging.one_per_row(grads.upstream, places);
       }
-      if (Op::kHasParam && problem.param.data) {
-        staging.locate(as_source(problem.param), places, 1, 0, 0, scalars);
-        frame.param = lanes_of(scalars, 0);
-      }
-      for (places.inner += block.count; places.inner >= places.wrap; ++places.outer)
-        places.inner -= places.wrap;
+      if (Op::kHasParam && problem.param.data)
+        frame.param = staging.one_per_row(as_source(problem.param), places);
+      places.advance();
 
       if (problem.dim <= Block::kNarrowDim) block.gather_narrow_rows();
       V dots[1 + Pass::kSums];
@@ -158,33 +75,59 @@ struct BlockWalker {
     }
   }
 
-  // Writes the block's rows of an output, starting at row `first`.
-  void write(const Destination& out, int64_t first, int time_column, const V* weights, V time) {
-    const int64_t stride = block.dim + time_column;
-    staging.write(out, first * stride, block.count * stride, [&](T* to) {
-      block.combine(frame.shift, weights, to + time_column, stride);
-      for (int row = 0; time_column > 0 && row < block.count; ++row) to[row * stride] = time[row];
-    });
+  // Queues the block's rows of an output, starting at row `first`.
+  void add_output(const Destination& out, int64_t first, int time_column, const V* weights,
+                  V time) {
+    const int64_t width = block.dim + time_column;
+    const Span span{out, first * width, block.count * width, Op::kRows + 1 + queued_};
+    outputs_[queued_] = {staging.open(span), time_column, weights, time};
+    spans_[queued_++] = span;
   }
+  void write_outputs() {
+    block.combine(frame.shift, outputs_, queued_);
+    while (queued_ > 0) staging.close(spans_[--queued_]);
+  }
+
+ private:
+  bool reads_columns() const {
+    bool any = grads.upstream.element_stride != 1;
+    for (int k = 0; k < Op::kRows; ++k) any |= problem.rows[k].element_stride != 1;
+    return any;
+  }
+  // Rows stored by columns share their cache lines, so those blocks are full.
+  int64_t find_height() const {
+    const int64_t fitting = kBlockBytes / (problem.dim * Pass::kElements * int64_t{sizeof(T)});
+    return least(Block::kLanes, by_columns ? problem.inner : most(1, fitting));
+  }
+  static V times_of(const T* const* rows) {
+    return V::of_lanes([rows](int row) { return rows[row][-1]; });
+  }
+
+  typename Block::Output outputs_[kMaxRows];
+  Span spans_[kMaxRows];
+  int queued_ = 0;
 };
 
 template <class Op, class T>
 void forward_range(const RowProblem<T>& problem, const Destination& out, Range range) {
-  BlockWalker<Op, T, false> walker(problem);
+  BlockWalker<Op, T, false> walker(problem, RowGradients<T>());
   walker.walk(
-      RowGradients<T>(), range, [&](int64_t first) __attribute__((flatten)) {
+      range, [&](int64_t first) __attribute__((flatten)) {
         const auto result = Op::apply(walker.frame);
         if constexpr (Op::kOutput == Kind::kScalar) {
-          const int count = walker.block.count;
-          walker.staging.write(out, first, count, [&](T* to) { result.store(to, count); });
+          const Span span{out, first, walker.block.count, Op::kRows};
+          result.store(walker.staging.open(span), walker.block.count);
+          walker.staging.close(span);
         } else {
           const int time = time_columns(Op::kOutput, problem.space_only);
-          walker.write(out, first, time, result.space.weight, result.time);
+          auto second = result;
+          walker.add_output(out, first, time, result.space.weight, result.time);
           if constexpr (Op::kResults == 2) {
-            const auto second = Op::apply_second(walker.frame);
-            walker.write(out, problem.outer * problem.inner + first, time, second.space.weight,
-                         second.time);
+            second = Op::apply_second(walker.frame);
+            walker.add_output(out, problem.outer * problem.inner + first, time, second.space.weight,
+                              second.time);
           }
+          walker.write_outputs();
         }
       });
 }
@@ -193,17 +136,18 @@ template <class Op, class T>
 void backward_range(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
   using Walker = BlockWalker<Op, T, true>;
   using Grad = Adjoint<Op, typename Walker::V>;
-  Walker walker(problem);
-  walker.walk(grads, range, [&](int64_t first) {
+  Walker walker(problem, grads);
+  walker.walk(range, [&](int64_t first) {
     Grad adjoint;
     adjoint.template differentiate<Grad::kVariables>(
         walker.frame, walker.upstream, walker.sums + Walker::Pass::kGramSums, 0, adjoint.partial);
     adjoint.collect(walker.frame);
     for (int k = 0; k < Op::kRows; ++k) {
       if (!grads.rows[k].data) continue;
-      walker.write(grads.rows[k], first, time_columns(Op::input(k), problem.space_only),
-                   adjoint.weight[k], adjoint.time[k]);
+      walker.add_output(grads.rows[k], first, time_columns(Op::input(k), problem.space_only),
+                        adjoint.weight[k], adjoint.time[k]);
     }
+    walker.write_outputs();
     if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + first, walker.block.count);
     if constexpr (Op::kHasParam) {
       if (grads.param) adjoint.partial[Grad::kParam].store(grads.param + first, walker.block.count);

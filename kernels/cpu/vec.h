@@ -263,10 +263,10 @@ T sum_lanes(Vec<T> v) {
   return fold_lanes(v, [](Vec<T> a, Vec<T> b) { return a + b; });
 }
 
-// Transposes the square of vectors row(0), row(1), ... and stores its first `count` rows.
-template <class T, class F>
-[[gnu::always_inline]] inline void transpose_square(const F& row, int64_t count, T* out,
-                                                    int64_t stride) {
+// Transposes the square of vectors row(0), row(1), ... and calls put(index, vector) for the first
+// `count` that result.
+template <class T, class Row, class Put>
+[[gnu::always_inline]] inline void transpose_square(const Row& row, int64_t count, const Put& put) {
   constexpr int kLanes = Vec<T>::kLanes;
   Vec<T> rows[kLanes];
   LF_UNROLL
@@ -284,7 +284,7 @@ template <class T, class F>
   }
   LF_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (i < count) rows[i].store(out + i * stride);
+    if (i < count) put(i, rows[i]);
   }
 }
 

@@ -96,24 +96,36 @@ void blend(Context& context, const Blend<T>& blend) {
   launch(context, blend_parts<T>, blocks_for(longest, kBlock * kBlendItems), kBlock, blend);
 }
 
+template <class T>
+__global__ void __launch_bounds__(kBlock) pick_row(Labels problem, const T* table, T* rows) {
+  const T* from = table + class_of(problem, blockIdx.x) * problem.width;
+  T* const to = rows + int64_t{blockIdx.x} * problem.width;
+  for (int64_t at = thread_index(); at < problem.width; at += kBlock) to[at] = from[at];
+}
+
+template <class T>
+void pick_by_label(Context& context, const Labels& problem, const T* table, T* rows) {
+  launch(context, pick_row<T>, blocks_for(problem.count, 1), kBlock, problem, table, rows);
+}
+
 // A block to a class. Each warp finds the class's rows by itself, in order.
 template <class T>
-__global__ void __launch_bounds__(kBlock) sum_class(LabelledRows<T> problem) {
-  T* const sums = problem.sums + int64_t{blockIdx.x} * problem.width;
+__global__ void __launch_bounds__(kBlock) sum_class(Labels problem, const T* rows, T* table) {
+  T* const sums = table + int64_t{blockIdx.x} * problem.width;
   for (int64_t at = thread_index(); at < problem.width; at += kBlock) sums[at] = 0;
   for (int64_t first = 0; first < problem.count; first += kWarp) {
     const int64_t own = first + lane_index();
-    const bool belongs = own < problem.count && problem.labels[own] == int64_t{blockIdx.x};
+    const bool belongs = own < problem.count && class_of(problem, own) == int64_t{blockIdx.x};
     for (unsigned bits = __ballot_sync(kAllLanes, belongs); bits != 0; bits &= bits - 1) {
-      const T* row = problem.rows + (first + __ffs(static_cast<int>(bits)) - 1) * problem.width;
+      const T* row = rows + (first + __ffs(static_cast<int>(bits)) - 1) * problem.width;
       for (int64_t at = thread_index(); at < problem.width; at += kBlock) sums[at] += row[at];
     }
   }
 }
 
 template <class T>
-void sum_by_label(Context& context, const LabelledRows<T>& problem) {
-  launch(context, sum_class<T>, blocks_for(problem.classes, 1), kBlock, problem);
+void sum_by_label(Context& context, const Labels& problem, const T* rows, T* table) {
+  launch(context, sum_class<T>, blocks_for(problem.classes, 1), kBlock, problem, rows, table);
 }
 
 }  // namespace LF_TARGET
@@ -122,6 +134,7 @@ const Backend& cuda_backend() {
   static const Backend kBackend{LF_TARGET_NAME,
                                 false,
                                 true,
+                                false,
                                 make_kernels<PairEngine<float>, float>(),
                                 make_kernels<PairEngine<double>, double>(),
                                 &kFlowBackend};

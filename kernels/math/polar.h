@@ -178,11 +178,6 @@ struct Curvature {
   LF_FN N distance(const N& gap) const {
     return distance(gap, sinh_length(gap));
   }
-  // The inverse of `distance`, for single values.
-  LF_FN T gap(T distance) const {
-    const T half = std::sinh(root * distance / 2) * inverse_root;
-    return 2 * half * half;
-  }
   template <class N>
   LF_FN N inner(const N& gap) const {
     return -(gap + 1 / value);

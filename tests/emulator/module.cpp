@@ -39,6 +39,7 @@ constexpr lf::Kernels<T> strict_kernels() {
           strictly<Table, &K::line_losses_backward>,
           strictly<Table, &K::reduced_loss>,
           strictly<Table, &K::blend>,
+          strictly<Table, &K::pick_by_label>,
           strictly<Table, &K::sum_by_label>,
           strictly<Table, &K::rollout_step>};
 }
@@ -58,6 +59,7 @@ constexpr lf::FlowBackend kFlow{strict_flow_kernels<&lf::FlowBackend::f32, float
 constexpr lf::Backend kBackend{"emulated",
                                false,
                                true,
+                               false,
                                strict_kernels<&lf::Backend::f32, float>(),
                                strict_kernels<&lf::Backend::f64, double>(),
                                &kFlow};

@@ -34,7 +34,7 @@ def test_a_row_op_is_one_launch_each_way(emulated_backend, op):
 
 
 def copies_of(run):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         run()
     return [event for event in profile.events() if event.name == "aten::copy_"]
 
@@ -60,7 +60,7 @@ def test_the_launches_of_a_rollout_step(emulated_backend, classes, dim, always_b
     assert launches(three) - launches(one) == 2 * wanted
 
 
-@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 6, 3), (HFM_OPS[1], 7, 5)])
+@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 6, 3), (HFM_OPS[1], 8, 5)])
 def test_the_launches_of_the_hfm_losses(emulated_backend, op, forward, backward):
     inputs = [value.requires_grad_() for value in op.inputs((32,), 64)]
     results = []

@@ -58,11 +58,26 @@ struct KeepTangent : ProjectTangent {
   static constexpr bool kHasParam = true;
 
   template <class N>
-  static LF_FN Row<N, 2> apply(const Frame<N, 2>& f) {
+  static LF_FN Vector<N, 2> kept(const Frame<N, 2>& f) {
     const N normal = normal_part(f);
     const N noise = f.param * sqrt(f.curv * f.cosh2()) * root(f.dot(f.row(1), f.row(1)));
     const N ignored = choose(magnitude(normal) < noise, normal, N(0));
-    return f.tangent(f.row(1).plus_anchor(normal - detach(ignored)));
+    return f.row(1).plus_anchor(normal - detach(ignored));
+  }
+  template <class N>
+  static LF_FN Row<N, 2> apply(const Frame<N, 2>& f) {
+    return f.tangent(kept(f));
+  }
+};
+
+// expmap(x, keep_tangent(x, u))
+struct ExpmapKept : KeepTangent {
+  static constexpr const char* kName = "expmap_kept";
+  static constexpr Kind kOutput = Kind::kPoint;
+
+  template <class N>
+  static LF_FN Row<N, 2> apply(const Frame<N, 2>& f) {
+    return follow(f, kept(f));
   }
 };
 

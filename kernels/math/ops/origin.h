@@ -69,6 +69,12 @@ struct Logmap0 : RowOp<Kind::kSpace, Kind::kPoint> {
   }
 };
 
+// The same vector, with its time of 0.
+struct Logmap0WithTime : Logmap0 {
+  static constexpr const char* kName = "logmap0_with_time";
+  static constexpr Kind kOutput = Kind::kTangent;
+};
+
 struct ToPoincare : RowOp<Kind::kSpace, Kind::kPoint> {
   static constexpr const char* kName = "to_poincare";
   static constexpr const char* kArguments[] = {"x"};

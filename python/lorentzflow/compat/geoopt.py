@@ -137,9 +137,8 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
         """The point reached from ``x`` along ``u``, which ``norm_tan`` first makes tangent."""
         x, u = _to_last(dim, x, u)
         curv = self._curv(x, u)
-        if norm_tan:
-            u = make_tangent(x, u, curv)
-        return _from_last(dim, call("expmap", (x, u), (curv,), WITH_TIME)[0])
+        op, scalars = ("expmap_kept", (curv, rounding(x, u))) if norm_tan else ("expmap", (curv,))
+        return _from_last(dim, call(op, (x, u), scalars, WITH_TIME)[0])
 
     retr = expmap
 
@@ -160,7 +159,7 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
 
     def logmap0(self, y: Tensor, *, dim: int = -1) -> Tensor:
         """The tangent vector at the origin that reaches ``y``, with its time of 0."""
-        return self._map("logmap", dim, _origin_like(y, dim), y)
+        return self._map("logmap0_with_time", dim, y)
 
     def logmap0back(self, x: Tensor, *, dim: int = -1) -> Tensor:
         """The tangent vector at ``x`` that reaches the origin."""
