@@ -23,7 +23,7 @@ from benchmarks.contests import contest
 from benchmarks.harness import hardware, measure
 from benchmarks.report import Record
 
-FIXED_SECONDS, SWEEP_SECONDS = 1.0, 0.3
+FIXED_SECONDS, SWEEP_SECONDS = 0.7, 0.3
 
 
 def parse() -> argparse.Namespace:

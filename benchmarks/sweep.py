@@ -9,7 +9,7 @@ from benchmarks.cells import DTYPES, LAYOUTS, WAYS, Cell, Op
 from benchmarks.contests import OPS
 from benchmarks.flow import FEATURES, JOINTS
 
-CELLS = 150
+CELLS = 130
 DIMS = {"2–7": (2, 7), "8–63": (8, 63), "64–511": (64, 511), "512–4096": (512, 4096)}
 # As a share of the typical size.
 SIZES = {"tiny": 0.003, "typical": 1, "ten times": 10}
