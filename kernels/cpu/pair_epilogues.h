@@ -63,21 +63,28 @@ void finish_tile(Tile<T>& tile, const SelectJob<T>& job) {
   for (int64_t i = 0; i < tile.rows; ++i) {
     const Heap<T> heap = job.heap(tile.row_slot, tile.x_line(i));
     tile.to_gaps(i);
-    T* const keys = tile.row(i);
+    const T* const gaps = tile.row(i);
     V best = INFINITY;
     for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
-      const V key = job.key(V::load(keys + j));
-      key.store(keys + j);
-      best = smaller(best, Cursor<T, decltype(lanes)...>(j, lanes...).or_past_end(key, INFINITY));
+      const Cursor<T, decltype(lanes)...> cursor(j, lanes...);
+      best = smaller(best, cursor.or_past_end(job.key(V::load(gaps + j)), INFINITY));
     });
-    if (lane_bits(best <= heap.bound()) == 0) continue;
-    // The lanes' best are so many different entries, which bounds the k-th best of all.
-    const T limit = job.k <= V::kLanes && !heap.full() ? kth_least(best, job.k) : T(INFINITY);
+    // Most entries are turned away on their gaps, before any logarithm. Each lane's best is another
+    // entry, so k of them bound the k-th best of all. The margins allow for rounding.
+    const auto beyond = [](V key, T margin) { return key + margin * magnitude(key); };
+    const V closest = choose(best < INFINITY, job.key(tile.curv.distance(magnitude(best))), best);
+    if (lane_bits(!(closest > beyond(heap.bound(), T(1e-5)))) == 0) continue;
+    const T kth = job.k <= V::kLanes ? kth_least(best, job.k) : T(INFINITY);
+    const V limit = beyond(kth, T(1e-3));
     for (int64_t j = 0; j < tile.columns; j += V::kLanes) {
-      unsigned bits = lane_bits(V::load(keys + j) <= smaller(limit, heap.bound()));
-      for (bits &= tile.lanes_inside(j); bits != 0; bits &= bits - 1) {
-        const int64_t at = j + __builtin_ctz(bits);
-        heap.offer({keys[at], tile.first_column + at});
+      const V gap = V::load(gaps + j);
+      const auto may_enter = !(job.key(gap) > limit);
+      if (lane_bits(may_enter) == 0) continue;
+      const V key = job.key(tile.curv.distance(gap));
+      unsigned bits = lane_bits(may_enter & (key <= heap.bound())) & tile.lanes_inside(j);
+      for (; bits != 0; bits &= bits - 1) {
+        const int lane = __builtin_ctz(bits);
+        heap.offer({key[lane], tile.first_column + j + lane});
       }
     }
   }

@@ -137,22 +137,25 @@ void backward_range(const RowProblem<T>& problem, const RowGradients<T>& grads, 
   using Walker = BlockWalker<Op, T, true>;
   using Grad = Adjoint<Op, typename Walker::V>;
   Walker walker(problem, grads);
-  walker.walk(range, [&](int64_t first) {
-    Grad adjoint;
-    adjoint.template differentiate<Grad::kVariables>(
-        walker.frame, walker.upstream, walker.sums + Walker::Pass::kGramSums, 0, adjoint.partial);
-    adjoint.collect(walker.frame);
-    for (int k = 0; k < Op::kRows; ++k) {
-      if (!grads.rows[k].data) continue;
-      walker.add_output(grads.rows[k], first, time_columns(Op::input(k), problem.space_only),
-                        adjoint.weight[k], adjoint.time[k]);
-    }
-    walker.write_outputs();
-    if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + first, walker.block.count);
-    if constexpr (Op::kHasParam) {
-      if (grads.param) adjoint.partial[Grad::kParam].store(grads.param + first, walker.block.count);
-    }
-  });
+  walker.walk(
+      range, [&](int64_t first) __attribute__((flatten)) {
+        Grad adjoint;
+        adjoint.template differentiate<Grad::kVariables>(walker.frame, walker.upstream,
+                                                         walker.sums + Walker::Pass::kGramSums, 0,
+                                                         adjoint.partial);
+        adjoint.collect(walker.frame);
+        for (int k = 0; k < Op::kRows; ++k) {
+          if (!grads.rows[k].data) continue;
+          walker.add_output(grads.rows[k], first, time_columns(Op::input(k), problem.space_only),
+                            adjoint.weight[k], adjoint.time[k]);
+        }
+        walker.write_outputs();
+        if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + first, walker.block.count);
+        if constexpr (Op::kHasParam) {
+          if (grads.param)
+            adjoint.partial[Grad::kParam].store(grads.param + first, walker.block.count);
+        }
+      });
 }
 
 // Calls body(op, range) on every thread's share of the rows.

@@ -40,7 +40,7 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const AngleJob<
 template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const SelectJob<T>& job, double&) {
   tile.for_each_entry(NoColumn{}, [&](const TileEntry<T>& entry) {
-    if (entry.valid) tile.set(entry.i, entry.j, job.key(entry.gap));
+    if (entry.valid) tile.set(entry.i, entry.j, job.key(tile.curv.distance(entry.gap)));
   });
   tile.for_each_line(
       [&](int i) {

@@ -107,7 +107,10 @@ struct Adjoint {
                            int first, N* out) {
     using D = Dual<N, Count>;
     const auto variable = [first](const N& value, int index) {
-      return D::make(value, [&](int k) { return N(first + k == index ? 1 : 0); });
+      // A thread that takes only some of the partials learns which at run time.
+      const unsigned live = Count == kVariables ? 1U << index : ~0U;
+      return D::make(
+          value, [&](int k) { return N(first + k == index ? 1 : 0); }, live);
     };
     Frame<D, kRows> dual;
     LF_UNROLL

@@ -68,10 +68,10 @@ void select(Context& context, const PairProblem<T>& problem, int64_t k, bool lar
       const Heap<T> other = job.heap(slot, line);
       for (int64_t at = 0; at < other.size; ++at) best.offer(other.items[at]);
     }
-    const Curvature<T> curv(positive_value(problem.curv));
+
     for (int64_t rank = k - 1; rank >= 0; --rank) {
       const Candidate<T> next = best.pop_worst();
-      values[line * k + rank] = curv.distance(job.gap(next.key));
+      values[line * k + rank] = job.distance(next.key);
       indices[line * k + rank] = next.index;
     }
   });

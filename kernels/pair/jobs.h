@@ -47,13 +47,13 @@ struct SelectJob {
   LF_FN Heap<T> heap(int64_t slot, int64_t line) const {
     return {items + (slot * lines + line) * k, sizes[slot * lines + line], k};
   }
-  // Entries are ranked by their gaps. As in torch.topk, NaN counts as the largest.
+  // As in torch.topk, NaN counts as the largest.
   template <class N>
-  LF_FN N key(const N& gap) const {
-    const N ordered = smaller(N(INFINITY), gap);
+  LF_FN N key(const N& distance) const {
+    const N ordered = smaller(N(INFINITY), distance);
     return largest ? -ordered : ordered;
   }
-  LF_FN T gap(T key) const { return magnitude(key) < T(INFINITY) ? magnitude(key) : T(NAN); }
+  LF_FN T distance(T key) const { return magnitude(key) < T(INFINITY) ? magnitude(key) : T(NAN); }
 };
 
 // Four values per line in four planes, so that a vector of lines loads at once.

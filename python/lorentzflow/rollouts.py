@@ -118,12 +118,15 @@ def rollout(  # type: ignore[misc]
             f = _on_rows(field, live, x, t, cond)
         else:
             f = field(x, t, *cond)
-        tensors = (state, prototypes, f, scores, status)
+        tensors = (state, classes, f, scores, status)
         return call("rollout step", tensors, (curv, stop_radius, step), ())
 
     with without_gradients():
         stop_radius = _default_radius(x0, prototypes, curv) if radius is None else radius
         start = call("rollout", (x0, prototypes), (curv, stop_radius, step), ())
+        # Any copy that the kernels need is made once.
+        classes = prototypes if prototypes.stride(-1) == 1 else prototypes.contiguous()
+        classes = classes.to(start[0].dtype)
         times = _times(x0, steps, step)
         state, scores, status = run_steps(advance, start, steps, lambda now: now[2][_LIVE])
 

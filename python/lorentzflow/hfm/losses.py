@@ -29,8 +29,9 @@ def _contrast_mask(
     rows: tuple[Scalar, ...], columns: tuple[Scalar, ...], curv: Scalar, temperature: Scalar
 ) -> tuple[int]:
     """The gradients that the contrastive term takes, given what each of its sides depends on."""
-    of_rows, of_columns = gradient_mask(*rows) != 0, gradient_mask(*columns) != 0
-    return (int(of_rows) | int(of_columns) << 1 | gradient_mask(curv, temperature) << 2,)
+    needed = gradient_mask(curv, temperature, *columns, *rows)
+    of_rows, of_columns = divmod(needed >> 2, 1 << len(columns))
+    return (int(of_rows != 0) | int(of_columns != 0) << 1 | (needed & 3) << 2,)
 
 
 def alignment_loss(
@@ -102,14 +103,17 @@ def flow_loss(
 def training_pair(
     x0: Tensor, x1: Tensor, t: Tensor, step: Scalar, curv: Scalar = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """The points at ``t`` and ``t + step`` on the geodesics from ``x0`` to ``x1``, in one kernel.
+    """The points at ``t`` and ``t + step`` on the geodesics from ``x0`` to ``x1``.
 
     ``t`` has shape ``(B, 1)``; draw it from ``[0, 1 - step]``.
     """
-    rank = max(x0.dim(), x1.dim(), t.dim())
-    times = torch.stack(torch.broadcast_tensors(t, t + step))
     if t.dim() > 0 and t.size(-1) != 1:
         raise ValueError(f"training_pair: t must have shape (..., 1), got shape {list(t.shape)}")
+    if gradient_mask(x0, x1):
+        # The stacked call would write both ends' gradients twice, and then add them.
+        return geodesic(x0, x1, t, curv), geodesic(x0, x1, t + step, curv)
+    rank = max(x0.dim(), x1.dim(), t.dim())
+    times = torch.stack(torch.broadcast_tensors(t, t + step))
     times = times.reshape(2, *[1] * (rank + 1 - times.dim()), *times.shape[1:])
     now, later = geodesic(x0, x1, times, curv).unbind()
     return now, later
