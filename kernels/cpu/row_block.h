@@ -18,6 +18,8 @@ struct RowBlock {
   int count;
   const T* source[Elements][kLanes];
 
+  // The hardware's prefetcher stops at each page, so the first pass gets help.
+  static constexpr int kAhead = 2048 / sizeof(T);
   static constexpr int kNarrowDim = 16;
   V narrow[Elements][kNarrowDim];
 
@@ -34,9 +36,12 @@ struct RowBlock {
     for (int k = 0; k < Elements; ++k) {
       for (int at = 0; at < dim; at += kLanes) {
         const int lanes = static_cast<int>(least(kLanes, dim - at));
-        transpose_square<Exact<T>>([&](int row) { return V::load(source[k][row] + at, lanes); },
-                                   lanes,
-                                   [&](int column, V value) { narrow[k][at + column] = value; });
+        transpose_square<Exact<T>>(
+            [&](int row) {
+              __builtin_prefetch(source[k][row] + at + kAhead);
+              return V::load(source[k][row] + at, lanes);
+            },
+            lanes, [&](int column, V value) { narrow[k][at + column] = value; });
       }
     }
   }
@@ -115,7 +120,10 @@ struct RowBlock {
       const int lanes = static_cast<int>(least(kLanes, width - at));
       T* const out = output.data + at;
       transpose_square<Exact<T>>([&](int k) { return columns[at + (k < lanes ? k : 0)]; }, count,
-                                 [=](int row, V value) { value.store(out + row * width, lanes); });
+                                 [=](int row, V value) {
+                                   __builtin_prefetch(out + row * width + kAhead, 1);
+                                   value.store(out + row * width, lanes);
+                                 });
     }
   }
 
@@ -158,8 +166,6 @@ struct RowBlock {
       }
       return;
     }
-    // The hardware's prefetcher stops at each page, so the first pass gets help.
-    constexpr int kAhead = 2048 / sizeof(T);
     V sums[Sums][kLanes];
     for (int row = 0; row < kLanes; ++row) {
       if (row >= count || (rows >> row & 1U) == 0) {
