@@ -26,7 +26,7 @@ class Call:
     inputs: list
     at_least_float32: bool = False
     differentiable: bool = True
-    # The reference is exact while a row is at most this many times its usual size.
+    # Results are compared while a row is at most this many times its usual size.
     largest: float = 1e7
     # If so, the second result is (rows, ...), and each row of the others may jump with it.
     takes_decisions: bool = False
@@ -46,6 +46,13 @@ def row_call(fused, reference, kinds, draw, **traits):
         return draw.per_row(lead) if kind == "t" else draw.rows(kind, draw.part_of(lead), dim)
 
     return Call(fused, reference, [argument(kind) for kind in kinds], **traits)
+
+
+def table_call(op, draw):
+    call = row_call(op.fused, op.reference, op.arguments, draw, at_least_float32="loss" in op.name)
+    if op.name in ("expmap", "euler_step"):
+        call.largest = 8  # the contract's bound grows with cosh of the step's length
+    return call
 
 
 def pair_inputs(draw, kind="p", fewest=0, square=False):
@@ -99,6 +106,8 @@ def info_nce(draw):
         "label_smoothing": draw.choice([0.0, 0.0, 0.2]),
         "symmetric": form == "symmetric",
     }
+    if y.size(-2) == 0:
+        options["label_smoothing"] = 0.0  # cross_entropy divides it by the number of classes
     target = None
     if form == "diagonal":
         x = x[..., : y.size(-2), :]
@@ -322,12 +331,7 @@ def from_origin(reference):
 
 meru = compat.meru
 ROW_CALLS = {
-    **{
-        op.name: partial(
-            row_call, op.fused, op.reference, op.arguments, at_least_float32="loss" in op.name
-        )
-        for op in ROW_OPS
-    },
+    **{op.name: partial(table_call, op) for op in ROW_OPS},
     "meru.exp_map0": partial(row_call, meru.exp_map0, clamped_expmap0, "sk"),
     "meru.log_map0": partial(row_call, meru.log_map0, lifted(ref.logmap0), "xk"),
     "meru.half_aperture": partial(row_call, meru.half_aperture, lifted(ref.half_aperture), "xk"),
