@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.harness import Run, measure
 from benchmarks.jobs import BLOCKS, HfmJobs
-from lorentzflow.hfm.classifier import pick_device
+from lorentzflow._devices import pick_device
 from lorentzflow.hfm.settings import Settings
 
 WIDTH, BATCH, CLASSES = 512, 32, 100

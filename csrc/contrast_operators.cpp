@@ -74,10 +74,17 @@ class InfoNce final : public Operator {
   void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
                 Tensors& gradients) const override {
     const Arguments& arguments = launch.arguments;
-    if (reduction(arguments) != kNoReduction)
-      return scale_taken(launch, upstream, saved, gradients);
-    const PairLayout layout(launch, labelled_);
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
+      if (reduction(arguments) != kNoReduction) {
+        std::array<T*, kContrastGradients> to{};
+        for (int k = 0; k < kContrastGradients; ++k) {
+          const int input = input_of(arguments, k);
+          if (input >= 0)
+            to[k] = launch.gradient<T>(gradients, input, arguments.tensor(input).sizes());
+        }
+        return scale_taken<T>(launch, kernels, saved, {launch.contiguous<T>(upstream)}, to);
+      }
+      const PairLayout layout(launch, labelled_);
       kernels.line_losses_backward(launch, layout.problem<T>(), contrast<T>(launch, layout),
                                    launch.contiguous<T>(saved[0]), launch.contiguous<T>(upstream),
                                    layout.gradients<T>(gradients));
@@ -125,25 +132,6 @@ class InfoNce final : public Operator {
   }
   static bool takes(const Arguments& arguments, int gradient) {
     return (arguments.setting(kTaken) >> gradient & 1) != 0 && input_of(arguments, gradient) >= 0;
-  }
-
-  static void scale_taken(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
-                          Tensors& gradients) {
-    const Arguments& arguments = launch.arguments;
-    int64_t wanted = 0;
-    for (int k = 0; k < kContrastGradients; ++k)
-      wanted |= int64_t{launch.wants(input_of(arguments, k))} << k;
-    const Tensors taken = with_taken(arguments, saved, wanted);
-    launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
-      Blend<T> blend;
-      blend.factors[0].own = launch.contiguous<T>(upstream);
-      for (int k = 0; k < kContrastGradients; ++k) {
-        if (T* out = launch.gradient<T>(gradients, input_of(arguments, k), taken[k].sizes())) {
-          blend.parts[blend.count++] = {{launch.contiguous<T>(taken[k])}, out, taken[k].numel()};
-        }
-      }
-      kernels.blend(launch, blend);
-    });
   }
 
   void check_options(const Arguments& arguments, const c10::SymDimVector& rows) const {

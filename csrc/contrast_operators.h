@@ -2,6 +2,8 @@
 // reduction, ignore_index, and a mask of the gradients to take along with a reduced loss.
 #pragma once
 
+#include <array>
+
 #include "csrc/launch.h"
 
 namespace lf {
@@ -14,6 +16,24 @@ enum ContrastGradient : int { kOfX, kOfY, kOfCurv, kOfTemperature, kContrastGrad
 // The saved outputs of a loss whose last setting is that mask, with at least the gradients in
 // `wanted`. A graph traced without gradients has taken none, and then the loss runs again.
 Tensors with_taken(const Arguments& arguments, at::TensorList saved, int64_t wanted);
+
+// Writes factor · each taken gradient to its place in `to`, unless that is null. Those in the mask
+// `added` are added to what is there.
+template <class T>
+void scale_taken(Launch& launch, const Kernels<T>& kernels, at::TensorList saved, Factor<T> factor,
+                 const std::array<T*, kContrastGradients>& to, int added = 0) {
+  int64_t wanted = 0;
+  for (int k = 0; k < kContrastGradients; ++k) wanted |= int64_t{to[k] != nullptr} << k;
+  if (wanted == 0) return;
+  const Tensors taken = with_taken(launch.arguments, saved, wanted);
+  Scaling<T> scaling{factor, {}};
+  for (int k = 0; k < kContrastGradients; ++k) {
+    if (to[k])
+      scaling.parts[k] = {launch.contiguous<T>(taken[k]), to[k], taken[k].numel(),
+                          (added >> k & 1) != 0};
+  }
+  kernels.scale(launch, scaling);
+}
 
 // The labels in `target` over the grid, for the rows of tensor `classes`. They are checked if the
 // host can read them.

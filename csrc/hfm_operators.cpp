@@ -134,21 +134,17 @@ class FlowLoss final : public TwoTermLoss {
                        launch.wants(arguments.scalar_input(kStep));
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       TwoTerms<T> terms(launch, kernels, moved.size(1) - 1, 1);
-      T* const curv = terms.begin_backward(upstream, saved, moves, launch.wants(kPrototypes),
-                                           grid.inner(), gradients);
+      T* const curv = terms.begin_backward(upstream, grid.inner(), gradients);
       T* const of_moved = moves ? terms.scratch_points(grid.inner()) : nullptr;
-      T* const of_next = launch.gradient<T>(gradients, kNext, moved.sizes());
-      terms.row_term_backward(error(terms, moved), of_moved, of_next);
-      terms.add(of_moved, moved.numel(), true, kOfX);
-      terms.add(of_next, moved.numel(), true);
-      terms.add(launch.gradient<T>(gradients, kPrototypes, classes.sizes()), classes.numel(), false,
-                kOfY);
-      terms.blend();
+      terms.row_term_backward(error(terms, moved), {of_moved},
+                              launch.row_gradient(gradients, kNext, grid));
+      terms.contrast_backward(
+          saved, of_moved, launch.gradient<T>(gradients, kPrototypes, classes.sizes()), 1 << kOfX);
       if (!moves) return;
       kernels.rows_backward(
           launch, move(launch, terms),
           {as_source(terms.points(of_moved)),
-           0,
+           {},
            {launch.row_gradient(gradients, kX, grid), launch.row_gradient(gradients, kField, grid)},
            curv,
            launch.gradient<T>(gradients, arguments.scalar_input(kStep), {grid.inner(), 1})});
@@ -233,27 +229,25 @@ class AlignmentLoss final : public TwoTermLoss {
     };
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       TwoTerms<T> terms(launch, kernels, width - 1, 2);
-      T* const curv = terms.begin_backward(upstream, saved, reaches(0), reaches(1),
-                                           counts[0] + counts[1], gradients);
+      T* const curv = terms.begin_backward(upstream, counts[0] + counts[1], gradients);
       T* const of_points[] = {reaches(0) ? terms.scratch_points(counts[0]) : nullptr,
                               reaches(1) ? terms.scratch_points(counts[1]) : nullptr};
       T* const of_parents = reaches(1) ? terms.scratch_points(counts[0]) : nullptr;
       terms.row_term_backward(
-          cones(launch, terms, saved), of_parents, of_points[0],
+          cones(launch, terms, saved), {of_parents}, {of_points[0]},
           launch.gradient<T>(gradients, arguments.scalar_input(kMinRadius), counts[0]));
       if (of_parents) {
         const int64_t* labels = launch.contiguous<int64_t>(target(arguments));
         kernels.sum_by_label(launch, {counts[0], counts[1], width, labels}, of_parents,
                              of_points[1]);
       }
-      for (const int side : {0, 1}) terms.add(of_points[side], counts[side] * width, true, side);
-      terms.blend();
+      terms.contrast_backward(saved, of_points[0], of_points[1], 1 << kOfX | 1 << kOfY);
       for (const int side : {0, 1}) {
         if (!reaches(side)) continue;
         kernels.rows_backward(
             launch, lift(launch, terms, side),
             {as_source(terms.points(of_points[side])),
-             0,
+             {},
              {launch.row_gradient(gradients, side, {counts[side]})},
              curv ? curv + side * counts[0] : nullptr,
              launch.gradient<T>(gradients, arguments.scalar_input(kImageScale + side),

@@ -58,49 +58,33 @@ class TwoTerms {
                           {false, taken(kOfX), taken(kOfY), taken(kOfCurv), taken(kOfTemperature)});
   }
 
-  // The backward pass takes the row term's gradients for an upstream of 1 as well, and then scales
-  // and adds those of both terms in one pass.
-
-  // Curvature's gradient gets a term for the contrastive loss, one per row for the row term, and
+  // Curvature's gradient gets a term from the contrastive loss, one per row from the row term, and
   // `later` more, which are returned. They are summed on the way out.
-  T* begin_backward(const at::Tensor& upstream, at::TensorList saved, bool of_x, bool of_y,
-                    int64_t later, Tensors& gradients) {
+  T* begin_backward(const at::Tensor& upstream, int64_t later, Tensors& gradients) {
     const Arguments& arguments = launch_.arguments;
+    upstream_ = launch_.contiguous<T>(upstream);
     curv_ = launch_.gradient<T>(gradients, arguments.scalar_input(kCurv), 1 + rows_ + later);
-    T* const temperature = launch_.gradient<T>(gradients, arguments.scalar_input(kTemperature), {});
-    taken_ = with_taken(arguments, saved,
-                        int64_t{of_x} << kOfX | int64_t{of_y} << kOfY |
-                            int64_t{curv_ != nullptr} << kOfCurv |
-                            int64_t{temperature != nullptr} << kOfTemperature);
-    const T* of_losses = launch_.contiguous<T>(upstream);
-    blend_.factors[0] = {of_losses + row_term_, of_losses, weights_[row_term_]};
-    blend_.factors[1] = {of_losses + contrast_term(), of_losses, weights_[contrast_term()]};
-    add(curv_, 1, false, kOfCurv);
-    add(temperature, 1, false, kOfTemperature);
+    temperature_ = launch_.gradient<T>(gradients, arguments.scalar_input(kTemperature), {});
     return curv_ ? curv_ + 1 + rows_ : nullptr;
   }
 
-  void row_term_backward(const RowProblem<T>& row_term, T* first, T* second, T* param = nullptr) {
-    if (!first && !second && !param) return;
-    T* const curv = curv_ ? curv_ + 1 : nullptr;
-    kernels_.rows_backward(launch_, row_term, {{}, 1 / T(rows_), {{first}, {second}}, curv, param});
-    add(curv, rows_, true);
-    add(param, rows_, true);
+  void row_term_backward(const RowProblem<T>& row_term, Destination first, Destination second,
+                         T* param = nullptr) const {
+    if (!first.data && !second.data && !param) return;
+    kernels_.rows_backward(
+        launch_, row_term,
+        {{}, factor(row_term_), {first, second}, curv_ ? curv_ + 1 : nullptr, param});
   }
 
-  // Unless it is null, `out` becomes the sum of the row term's gradient, which it holds if
-  // `has_row_term`, and one of the contrastive term's.
-  void add(T* out, int64_t size, bool has_row_term, std::optional<int> taken = {}) {
-    if (!out) return;
-    blend_.parts[blend_.count++] = {
-        {has_row_term ? out : nullptr, taken ? launch_.contiguous<T>(taken_[*taken]) : nullptr},
-        out,
-        size};
+  // `added` is as for scale_taken.
+  void contrast_backward(at::TensorList saved, T* of_x, T* of_y, int added) const {
+    scale_taken<T>(launch_, kernels_, saved, factor(contrast_term()),
+                   {of_x, of_y, curv_, temperature_}, added);
   }
-  void blend() const { kernels_.blend(launch_, blend_); }
 
  private:
   int contrast_term() const { return 3 - row_term_; }
+  Factor<T> factor(int term) const { return {upstream_ + term, upstream_, weights_[term]}; }
 
   Launch& launch_;
   const Kernels<T>& kernels_;
@@ -108,8 +92,8 @@ class TwoTerms {
   int64_t dim_;
   int row_term_;
   T weights_[3];  // in the total
-  Tensors taken_;
-  Blend<T> blend_;
+  const T* upstream_ = nullptr;
+  T* temperature_ = nullptr;
   T* curv_ = nullptr;
 };
 

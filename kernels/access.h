@@ -62,16 +62,15 @@ LF_FN int64_t class_of(const Labels& problem, int64_t row) {
   return most(0, least(problem.labels[row], problem.classes - 1));
 }
 
-template <class Factor>
-LF_FN auto factor_value(const Factor& factor) {
-  return !factor.own ? 0 : factor.total ? *factor.own + factor.weight * *factor.total : *factor.own;
+template <class T>
+LF_FN T value_of(const Factor<T>& factor) {
+  return factor.total ? *factor.own + factor.weight * *factor.total : *factor.own;
 }
 
-// An element, or a vector, of one part of a Blend.
-template <class Part, class N, class Load>
-LF_FN N blended(const Part& part, const N* factors, const Load& load) {
-  const N first = part.terms[0] ? factors[0] * load(part.terms[0]) : N(0);
-  return part.terms[1] ? first + factors[1] * load(part.terms[1]) : first;
+// Each row's upstream, when it comes as that of their mean.
+template <class T>
+LF_FN T share_of_mean(const RowProblem<T>& problem, const RowGradients<T>& grads) {
+  return value_of(grads.of_mean) / T(problem.outer * problem.inner);
 }
 
 template <class U>

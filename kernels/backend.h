@@ -68,10 +68,18 @@ struct RowProblem {
   Scalar<T> param;
 };
 
+// The upstream gradient of one term of a loss: *own + weight · *total, where `total` may be null.
+template <class T>
+struct Factor {
+  const T* own = nullptr;
+  const T* total = nullptr;
+  T weight = 0;
+};
+
 template <class T>
 struct RowGradients {
-  Source upstream = {};     // at the first space component, or at the scalar
-  T upstream_constant = 0;  // of a scalar result, when `upstream` has no data
+  Source upstream = {};    // at the first space component, or at the scalar
+  Factor<T> of_mean = {};  // in its place, for the mean of a scalar result
   Destination rows[kMaxRows] = {};
   T* curv = nullptr;  // one per broadcast row
   T* param = nullptr;
@@ -125,26 +133,19 @@ struct Reduced {
   T row_weight = 1;
 };
 
-inline constexpr int kBlendParts = 6;
+inline constexpr int kScaledParts = 4;
 
-// Scales gradients that were taken for an upstream of 1, and adds those of two losses.
+// Scales gradients that were taken for an upstream of 1.
 template <class T>
-struct Blend {
-  // The upstream of one loss: *own + weight · *total, where `total` may be null.
-  struct Factor {
-    const T* own = nullptr;
-    const T* total = nullptr;
-    T weight = 0;
-  };
-  // out = factors[0]·terms[0] + factors[1]·terms[1]. One term may be null, and one may be `out`.
+struct Scaling {
   struct Part {
-    const T* terms[2] = {};
-    T* out = nullptr;
+    const T* from = nullptr;
+    T* to = nullptr;
     int64_t size = 0;
+    bool adds = false;  // to what `to` holds
   };
-  Factor factors[2];
-  Part parts[kBlendParts];
-  int count = 0;
+  Factor<T> factor;
+  Part parts[kScaledParts];
 };
 
 // Rows with labels, and a table with a row for each class.
@@ -188,7 +189,7 @@ struct Kernels {
   // The lines' mean or sum, and its gradients.
   void (*reduced_loss)(Context&, const PairProblem<T>&, const Contrast<T>&, const Reduced<T>&,
                        const PairGradients<T>&);
-  void (*blend)(Context&, const Blend<T>&);
+  void (*scale)(Context&, const Scaling<T>&);
   void (*pick_by_label)(Context&, const Labels&, const T* table, T* rows);
   void (*sum_by_label)(Context&, const Labels&, const T* rows, T* table);
   void (*rollout_step)(Context&, const RolloutStep<T>&);

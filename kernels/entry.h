@@ -14,7 +14,7 @@ template <class T>
 void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
                   const Reduced<T>& reduced, const PairGradients<T>& grads);
 template <class T>
-void blend(Context& context, const Blend<T>& blend);
+void scale(Context& context, const Scaling<T>& scaling);
 template <class T>
 void pick_by_label(Context& context, const Labels& problem, const T* table, T* rows);
 template <class T>

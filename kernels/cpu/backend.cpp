@@ -55,16 +55,17 @@ void reduced_loss(Context& context, const PairProblem<T>& problem, const Contras
 }
 
 template <class T>
-void blend(Context& context, const Blend<T>& blend) {
+void scale(Context& context, const Scaling<T>& scaling) {
   using V = Vec<T>;
-  const V factors[] = {factor_value(blend.factors[0]), factor_value(blend.factors[1])};
-  for (int k = 0; k < blend.count; ++k) {
-    run_ranges(context, blend.parts[k].size, V::kLanes, 1, [&](Range range) {
-      for_each_vector<V>(range.end - range.begin, [part = blend.parts[k], first = range.begin,
-                                                   factors](int64_t at, auto... lanes) {
-        blended(part, factors, [&](const T* term) {
-          return V::load(term + first + at, lanes...);
-        }).store(part.out + first + at, lanes...);
+  const V factor = value_of(scaling.factor);
+  for (const auto& part : scaling.parts) {
+    if (part.size == 0) continue;
+    run_ranges(context, part.size, V::kLanes, 1, [&](Range range) {
+      const T* from = part.from + range.begin;
+      T* to = part.to + range.begin;
+      for_each_vector<V>(range.end - range.begin, [=, adds = part.adds](int64_t at, auto... lanes) {
+        const V before = adds ? V::load(to + at, lanes...) : V(0);
+        fma(factor, V::load(from + at, lanes...), before).store(to + at, lanes...);
       });
     });
   }

@@ -12,11 +12,11 @@ inline constexpr bool kConvertsHalves = false;
 #endif
 
 template <class V, Real U>
-V load_stored(const U* from, auto... lanes) {
+[[gnu::always_inline]] inline V load_stored(const U* from, auto... lanes) {
   return V::load(from, lanes...);
 }
 template <class V, Real U>
-void store_rounded(V value, U* to, auto... lanes) {
+[[gnu::always_inline]] inline void store_rounded(V value, U* to, auto... lanes) {
   value.store(to, lanes...);
 }
 
@@ -43,7 +43,7 @@ inline void store_bits(HalfBits bits, void* to, int count = Vec<float>::kLanes) 
 }
 
 template <class V>
-V load_stored(const Float16* from, auto... lanes) {
+[[gnu::always_inline]] inline V load_stored(const Float16* from, auto... lanes) {
 #if defined(__AVX512F__)
   return typename V::Raw(_mm512_maskz_cvtph_ps(0xFFFF, __m256i(load_bits(from, lanes...))));
 #else
@@ -52,7 +52,7 @@ V load_stored(const Float16* from, auto... lanes) {
 }
 
 template <class V>
-V load_stored(const Bfloat16* from, auto... lanes) {
+[[gnu::always_inline]] inline V load_stored(const Bfloat16* from, auto... lanes) {
 #if defined(__AVX512F__)
   const __m512i widened = _mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(load_bits(from, lanes...)));
 #else
@@ -61,7 +61,7 @@ V load_stored(const Bfloat16* from, auto... lanes) {
   return typename V::Raw(SingleBits(widened) << 16);
 }
 
-void store_rounded(Vec<float> value, Float16* to, auto... lanes) {
+[[gnu::always_inline]] inline void store_rounded(Vec<float> value, Float16* to, auto... lanes) {
 #if defined(__AVX512F__)
   const auto bits = _mm512_maskz_cvtps_ph(0xFFFF, value.raw, _MM_FROUND_TO_NEAREST_INT);
 #else
@@ -71,7 +71,7 @@ void store_rounded(Vec<float> value, Float16* to, auto... lanes) {
 }
 
 // To nearest, ties to even.
-void store_rounded(Vec<float> value, Bfloat16* to, auto... lanes) {
+[[gnu::always_inline]] inline void store_rounded(Vec<float> value, Bfloat16* to, auto... lanes) {
   // The carry would turn some NaNs into numbers.
   const auto bits =
       SingleBits(choose(value == value, value, NAN).raw);  // NOLINT(misc-redundant-expression)
@@ -79,13 +79,5 @@ void store_rounded(Vec<float> value, Bfloat16* to, auto... lanes) {
   store_bits(__builtin_convertvector(rounded, HalfBits), to, lanes...);
 }
 #endif
-
-template <class T, class From, class To>
-[[gnu::noinline]] void convert(const From* from, To* to, int64_t count) {
-  for_each_vector<Vec<T>>(count, [=](int64_t at, auto... lanes) {
-    __builtin_prefetch(from + at + 2048 / sizeof(From));
-    store_rounded(load_stored<Vec<T>>(from + at, lanes...), to + at, lanes...);
-  });
-}
 
 }  // namespace lf::inline LF_TARGET

@@ -114,12 +114,16 @@ void finish_tile(Tile<T>& tile, const SoftminJob<T>& job) {
       closest = smaller(closest, V::load(entries + j));
     Softmin<T> state = job.rows.get(tile.row_slot * lines + line);
     const T least_growth = fold_lanes(closest, smaller<V>);
-    if (state.sum == 0 || least_growth < state.nearest) state.lower(least_growth, sharpness);
+    if (state.sum == 0) {
+      state.nearest = least_growth;
+    } else if (least_growth < state.nearest) {
+      state.lower(least_growth, sharpness);
+    }
     alignas(64) T excess[Tile<T>::kWidth];
     Softmin<V> part{state.nearest, 0, 0, 0};
     for (int64_t j = 0; j < padded; j += V::kLanes)
       excess_over(part.nearest, V::load(entries + j)).store(excess + j);
-    const V base = log1p(part.nearest);
+    const V base = job.contrast.label_smoothing > 0 ? log1p(part.nearest) : 0;
     for (int64_t j = 0; j < padded; j += V::kLanes)
       part.add(V::load(entries + j), V::load(excess + j), base, sharpness);
     state.add_sums(

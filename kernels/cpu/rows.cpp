@@ -1,182 +1,175 @@
-// The row engine on the CPU.
+// The row engine on the CPU. It walks the rows in blocks. Between the passes over a block each lane
+// holds one row's numbers, so a formula serves them all.
+#include "kernels/cpu/narrow_rows.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/row_block.h"
-#include "kernels/cpu/row_staging.h"
 #include "kernels/cpu/vec_math.h"
+#include "kernels/cpu/wide_rows.h"
 #include "kernels/entry.h"
 #include "kernels/math/row_ops.h"
 
 namespace lf::inline LF_TARGET {
 namespace {
 
-// A block's inputs stay in cache from the first pass to the last.
-constexpr int64_t kBlockBytes = 65536;
 // The formula's cost, counted in elements.
 constexpr int64_t kFormulaWork = 48;
 
-// Walks a range of rows in blocks and runs the first two passes on each.
-template <class Op, class T, bool Backward>
-struct BlockWalker {
-  using Pass = SecondPass<Op, Backward>;
-  using Block = RowBlock<T, Op::kRows, Pass::kElements>;
-  using V = typename Block::V;
+// What a formula reads and writes for one block.
+template <class T, class Pass>
+struct Block {
+  using V = Vec<Exact<T>>;
 
-  const RowProblem<T>& problem;
-  const RowGradients<T> grads;
-  const bool by_columns = reads_columns();
-  const int64_t height = find_height();
-  Staging<T> staging{height * (problem.dim + 1), 2 * Op::kRows + 1};
-  Block block;
-  Frame<V, Op::kRows> frame;
+  int64_t first;
+  int count;
+  Frame<V, Pass::kRows> frame;
   V sums[Pass::kSums + 1];
   V upstream;  // the scalar, or the time entry
+  V weights[kMaxRows][Pass::kElements];
+  RowOutput<V> outputs[kMaxRows];
+  int output_count;
 
-  BlockWalker(const RowProblem<T>& problem, const RowGradients<T>& grads)
-      : problem(problem), grads(grads) {}
-
-  template <class F>
-  void walk(Range range, const F& body) {
-    const int upstream_time = time_columns(Op::kOutput, problem.space_only);
-    block.dim = problem.dim;
-    frame.curv = positive_value(problem.curv);
-    frame.param = problem.param.constant;
-    upstream = grads.upstream_constant;
-
-    Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
-    for (int64_t first = range.begin; first < range.end; first += block.count) {
-      const int64_t room = by_columns ? least(height, places.wrap - places.inner) : height;
-      places.count = block.count = static_cast<int>(least(room, range.end - first));
-      LF_UNROLL
-      for (int k = 0; k < Op::kRows; ++k) {
-        staging.locate(problem.rows[k], places, problem.dim,
-                       time_columns(Op::input(k), problem.space_only), k, block.source[k]);
-        frame.time[k] = Op::input(k) == Kind::kAmbient ? times_of(block.source[k]) : V(0);
-      }
-      if constexpr (Pass::kUpstream) {
-        staging.locate(grads.upstream, places, problem.dim, upstream_time, Op::kRows,
-                       block.source[Op::kRows]);
-        if (upstream_time > 0) upstream = times_of(block.source[Op::kRows]);
-      } else if (Backward && grads.upstream.data) {
-        upstream = staging.one_per_row(grads.upstream, places);
-      }
-      if (Op::kHasParam && problem.param.data)
-        frame.param = staging.one_per_row(as_source(problem.param), places);
-      places.advance();
-
-      if (problem.dim <= Block::kNarrowDim) block.gather_narrow_rows();
-      V dots[1 + Pass::kSums];
-      block.template row_dots<Pass>(dots);
-      V anchor_dots[Op::kRows];
-      for (int k = 0; k < Op::kRows; ++k) anchor_dots[k] = dots[gram_index(0, k)];
-      set_shifts<Op>(frame, anchor_dots);
-      if constexpr (Pass::kSums > 0) block.template basis_dots<Pass>(dots, frame.shift, sums);
-      Pass::set_gram(frame, sums);
-      body(first);
-    }
-  }
-
-  // Queues the block's rows of an output, starting at row `first`.
-  void add_output(const Destination& out, int64_t first, int time_column, const V* weights,
+  void add_output(const Destination& out, int64_t skipped, int time_column, const V* of_basis,
                   V time) {
-    const int64_t width = block.dim + time_column;
-    const Span span{out, first * width, block.count * width, Op::kRows + 1 + queued_};
-    outputs_[queued_] = {staging.open(span), time_column, weights, time};
-    spans_[queued_++] = span;
+    LF_UNROLL
+    for (int k = 0; k < Pass::kElements; ++k) weights[output_count][k] = of_basis[k];
+    outputs[output_count] = {out, skipped + first, time_column, weights[output_count], time};
+    ++output_count;
   }
-  void write_outputs() {
-    block.combine(frame.shift, outputs_, queued_);
-    while (queued_ > 0) staging.close(spans_[--queued_]);
-  }
-
- private:
-  bool reads_columns() const {
-    bool any = grads.upstream.element_stride != 1;
-    for (int k = 0; k < Op::kRows; ++k) any |= problem.rows[k].element_stride != 1;
-    return any;
-  }
-  // Rows stored by columns share their cache lines, so those blocks are full.
-  int64_t find_height() const {
-    const int64_t fitting = kBlockBytes / (problem.dim * Pass::kElements * int64_t{sizeof(T)});
-    return least(Block::kLanes, by_columns ? problem.inner : most(1, fitting));
-  }
-  static V times_of(const T* const* rows) {
-    return V::of_lanes([rows](int row) { return rows[row][-1]; });
-  }
-
-  typename Block::Output outputs_[kMaxRows];
-  Span spans_[kMaxRows];
-  int queued_ = 0;
 };
 
-template <class Op, class T>
-void forward_range(const RowProblem<T>& problem, const Destination& out, Range range) {
-  BlockWalker<Op, T, false> walker(problem, RowGradients<T>());
-  walker.walk(
-      range, [&](int64_t first) __attribute__((flatten)) {
-        const auto result = Op::apply(walker.frame);
-        if constexpr (Op::kOutput == Kind::kScalar) {
-          const Span span{out, first, walker.block.count, Op::kRows};
-          result.store(walker.staging.open(span), walker.block.count);
-          walker.staging.close(span);
-        } else {
-          const int time = time_columns(Op::kOutput, problem.space_only);
-          auto second = result;
-          walker.add_output(out, first, time, result.space.weight, result.time);
-          if constexpr (Op::kResults == 2) {
-            second = Op::apply_second(walker.frame);
-            walker.add_output(out, problem.outer * problem.inner + first, time, second.space.weight,
-                              second.time);
-          }
-          walker.write_outputs();
-        }
-      });
+// Runs the passes over a range of rows, and formula(blocks, count) between the last two.
+template <class Rows, class Op, bool Backward, class T, class F>
+void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range,
+          const F& formula) {
+  using Pass = SecondPass<Op, Backward>;
+  using V = Vec<Exact<T>>;
+  RowInputs<Pass::kElements> inputs{{}, problem.dim};
+  for (int k = 0; k < Pass::kElements; ++k)
+    inputs.rows[k] = k < Op::kRows ? problem.rows[k] : grads.upstream;
+  const int64_t height = Rows::height(inputs);
+  const bool by_columns = inputs.by_columns();
+  const bool reads_upstream =
+      Backward && grads.upstream.data &&
+      (!Pass::kUpstream || time_columns(Op::kOutput, problem.space_only) > 0);
+
+  Rows rows[Rows::kTogether];
+  Block<T, Pass> blocks[Rows::kTogether];
+  for (auto& block : blocks) {
+    block.frame.curv = positive_value(problem.curv);
+    block.frame.param = problem.param.constant;
+    for (V& time : block.frame.time) time = 0;
+    block.upstream = grads.of_mean.own ? share_of_mean(problem, grads) : 0;
+  }
+
+  Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
+  for (int64_t first = range.begin; first < range.end;) {
+    int used = 0;
+    for (; used < Rows::kTogether && first < range.end;
+         ++used, first += places.count, places.advance()) {
+      auto& block = blocks[used];
+      const int64_t room = by_columns ? least(height, places.wrap - places.inner) : height;
+      block.first = first;
+      block.count = places.count = static_cast<int>(least(room, range.end - first));
+      block.output_count = 0;
+      const auto find_shifts = [&](const V* anchor_dots) {
+        set_shifts<Op>(block.frame, anchor_dots);
+        return block.frame.shift;
+      };
+      rows[used].take_dots(inputs, places, find_shifts, block.sums);
+      Pass::set_gram(block.frame, block.sums);
+      LF_UNROLL
+      for (int k = 0; k < Op::kRows; ++k) {
+        if (Op::input(k) == Kind::kAmbient)
+          block.frame.time[k] = one_per_row<T>(problem.rows[k], places, -1);
+      }
+      if (reads_upstream) block.upstream = one_per_row<T>(grads.upstream, places, -Pass::kUpstream);
+      if (Op::kHasParam && problem.param.data)
+        block.frame.param = one_per_row<T>(as_source(problem.param), places, 0);
+    }
+    formula(blocks, used);
+    if constexpr (Backward || Op::kOutput != Kind::kScalar) {
+      for (int k = 0; k < used; ++k)
+        rows[k].combine(blocks[k].frame.shift, blocks[k].outputs, blocks[k].output_count);
+    }
+  }
 }
 
 template <class Op, class T>
-void backward_range(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
-  using Walker = BlockWalker<Op, T, true>;
-  using Grad = Adjoint<Op, typename Walker::V>;
-  Walker walker(problem, grads);
-  walker.walk(
-      range, [&](int64_t first) __attribute__((flatten)) {
-        Grad adjoint;
-        adjoint.template differentiate<Grad::kVariables>(walker.frame, walker.upstream,
-                                                         walker.sums + Walker::Pass::kGramSums, 0,
-                                                         adjoint.partial);
-        adjoint.collect(walker.frame);
-        for (int k = 0; k < Op::kRows; ++k) {
-          if (!grads.rows[k].data) continue;
-          walker.add_output(grads.rows[k], first, time_columns(Op::input(k), problem.space_only),
-                            adjoint.weight[k], adjoint.time[k]);
-        }
-        walker.write_outputs();
-        if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + first, walker.block.count);
-        if constexpr (Op::kHasParam) {
-          if (grads.param)
-            adjoint.partial[Grad::kParam].store(grads.param + first, walker.block.count);
-        }
+[[gnu::noinline, gnu::flatten]] void apply(const RowProblem<T>& problem, const Destination& out,
+                                           Block<T, SecondPass<Op, false>>* blocks, int count) {
+  for (auto* block = blocks; block < blocks + count; ++block) {
+    const auto result = Op::apply(block->frame);
+    if constexpr (Op::kOutput == Kind::kScalar) {
+      with_format<T, kConvertsHalves>(out.data, out.format, [&](auto* data) {
+        store_rounded(result, data + block->first, block->count);
       });
+    } else {
+      const int time = time_columns(Op::kOutput, problem.space_only);
+      block->add_output(out, 0, time, result.space.weight, result.time);
+      if constexpr (Op::kResults == 2) {
+        const auto second = Op::apply_second(block->frame);
+        block->add_output(out, problem.outer * problem.inner, time, second.space.weight,
+                          second.time);
+      }
+    }
+  }
 }
 
-// Calls body(op, range) on every thread's share of the rows.
-template <class T, class F>
-void run_op(Context& context, const RowProblem<T>& problem, int64_t cost, const F& body) {
-  run_ranges(context, problem.outer * problem.inner, 1, cost * (problem.dim + kFormulaWork),
-             [&](Range range) { RowOps::visit(problem.op, [&](auto op) { body(op, range); }); });
+template <class Op, class T>
+[[gnu::noinline, gnu::flatten]] void differentiate(const RowProblem<T>& problem,
+                                                   const RowGradients<T>& grads,
+                                                   Block<T, SecondPass<Op, true>>* blocks,
+                                                   int count) {
+  using Grad = Adjoint<Op, Vec<Exact<T>>>;
+  for (auto* block = blocks; block < blocks + count; ++block) {
+    Grad adjoint;
+    adjoint.template differentiate<Grad::kVariables>(block->frame, block->upstream,
+                                                     block->sums + SecondPass<Op, true>::kGramSums,
+                                                     0, adjoint.partial);
+    adjoint.collect(block->frame);
+    for (int k = 0; k < Op::kRows; ++k) {
+      if (!grads.rows[k].data) continue;
+      block->add_output(grads.rows[k], 0, time_columns(Op::input(k), problem.space_only),
+                        adjoint.weight[k], adjoint.time[k]);
+    }
+    if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + block->first, block->count);
+    if constexpr (Op::kHasParam) {
+      if (grads.param)
+        adjoint.partial[Grad::kParam].store(grads.param + block->first, block->count);
+    }
+  }
+}
+
+// Walks every thread's share of the rows, with formula(op, blocks, count).
+template <bool Backward, class T, class F>
+void run_op(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads,
+            const F& formula) {
+  const auto run = [&]<class Op>(Op op, Range range) {
+    using Pass = SecondPass<Op, Backward>;
+    const auto of_op = [&](auto* blocks, int count) { formula(op, blocks, count); };
+    if (problem.dim <= kNarrowDim) {
+      walk<NarrowRows<T, Pass>, Op, Backward>(problem, grads, range, of_op);
+    } else {
+      walk<WideRows<T, Pass>, Op, Backward>(problem, grads, range, of_op);
+    }
+  };
+  run_ranges(context, problem.outer * problem.inner, 1,
+             (Backward ? 4 : 2) * (problem.dim + kFormulaWork),
+             [&](Range range) { RowOps::visit(problem.op, [&](auto op) { run(op, range); }); });
 }
 
 }  // namespace
 
 template <class T>
 void rows(Context& context, const RowProblem<T>& problem, Destination out) {
-  run_op(context, problem, 2,
-         [&]<class Op>(Op, Range range) { forward_range<Op>(problem, out, range); });
+  run_op<false>(context, problem, RowGradients<T>(), [&]<class Op>(Op, auto* blocks, int count) {
+    apply<Op>(problem, out, blocks, count);
+  });
 }
 
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads) {
-  run_op(context, problem, 4, [&]<class Op>(Op, Range range) {
-    if constexpr (Op::kResults == 1) backward_range<Op>(problem, grads, range);
+  run_op<true>(context, problem, grads, [&]<class Op>(Op, auto* blocks, int count) {
+    if constexpr (Op::kResults == 1) differentiate<Op>(problem, grads, blocks, count);
   });
 }
 

@@ -229,6 +229,17 @@ Vec<T> shuffle(Vec<T> a, Vec<T> b) {
   (std::make_integer_sequence<int, Vec<T>::kLanes>{});
 }
 
+// Lane i is lane index[i], modulo twice the lanes, of a followed by b.
+template <class T>
+Vec<T> permute(Vec<T> a, Vec<T> b, typename Mask<T>::Raw index) {
+#if defined(__clang__)
+  constexpr int kLanes = Vec<T>::kLanes;
+  return Vec<T>::of_lanes([&](int i) { return (index[i] & kLanes ? b : a)[index[i] % kLanes]; });
+#else
+  return __builtin_shuffle(a.raw, b.raw, index);
+#endif
+}
+
 template <class T>
 Vec<T> even_lanes(Vec<T> a, Vec<T> b) {
   return shuffle<[](int i) { return 2 * i; }>(a, b);

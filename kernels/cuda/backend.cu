@@ -65,35 +65,35 @@ void reduced_loss(Context& context, const PairProblem<T>& problem, const Contras
   }
 }
 
-inline constexpr int kBlendItems = 4;
+inline constexpr int kScaledItems = 4;
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) blend_parts(Blend<T> blend) {
-  const T factors[] = {factor_value(blend.factors[0]), factor_value(blend.factors[1])};
-  const int64_t first = int64_t{blockIdx.x} * kBlock * kBlendItems + thread_index();
+__global__ void __launch_bounds__(kBlock) scale_parts(Scaling<T> scaling) {
+  const T factor = value_of(scaling.factor);
+  const int64_t first = int64_t{blockIdx.x} * kBlock * kScaledItems + thread_index();
   LF_UNROLL
-  for (int k = 0; k < kBlendParts; ++k) {
-    const auto& part = blend.parts[k];
+  for (int k = 0; k < kScaledParts; ++k) {
+    const auto& part = scaling.parts[k];
     if (first >= part.size) continue;
-    T values[kBlendItems];
+    T values[kScaledItems];
     LF_UNROLL
-    for (int item = 0; item < kBlendItems; ++item) {
+    for (int item = 0; item < kScaledItems; ++item) {
       const int64_t at = first + item * kBlock;
       values[item] =
-          at < part.size ? blended(part, factors, [at](const T* term) { return term[at]; }) : 0;
+          at < part.size ? fma(factor, part.from[at], part.adds ? part.to[at] : T(0)) : 0;
     }
     LF_UNROLL
-    for (int item = 0; item < kBlendItems; ++item) {
-      if (first + item * kBlock < part.size) part.out[first + item * kBlock] = values[item];
+    for (int item = 0; item < kScaledItems; ++item) {
+      if (first + item * kBlock < part.size) part.to[first + item * kBlock] = values[item];
     }
   }
 }
 
 template <class T>
-void blend(Context& context, const Blend<T>& blend) {
+void scale(Context& context, const Scaling<T>& scaling) {
   int64_t longest = 1;
-  for (int k = 0; k < blend.count; ++k) longest = most(longest, blend.parts[k].size);
-  launch(context, blend_parts<T>, blocks_for(longest, kBlock * kBlendItems), kBlock, blend);
+  for (const auto& part : scaling.parts) longest = most(longest, part.size);
+  launch(context, scale_parts<T>, blocks_for(longest, kBlock * kScaledItems), kBlock, scaling);
 }
 
 template <class T>

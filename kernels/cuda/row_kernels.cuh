@@ -222,7 +222,9 @@ __global__ void __launch_bounds__(kBlock, 1)
   using Group = RowGroup<Op, T, LongRows, Halves, true>;
   using Grad = Adjoint<Op, T>;
   const Group group(problem, grads.upstream, width);
-  const T upstream = grads.upstream.data ? group.upstream : grads.upstream_constant;
+  const T upstream = Op::kOutput == Kind::kScalar && grads.of_mean.own
+                         ? share_of_mean(problem, grads)
+                         : group.upstream;
 
   Grad adjoint{};
   const int team = !LongRows && width < kDerivativeLanes ? width : kDerivativeLanes;

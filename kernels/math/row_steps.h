@@ -44,10 +44,10 @@ LF_FN void to_basis(N* elements, const N* shift) {
 
 // The shape of pass 2: every entry of the Gram matrix but the first, then, in the backward pass of
 // a row-valued op, upstream's products with the basis. Upstream is element kRows.
-template <class Op, bool Backward>
-struct SecondPass {
-  static constexpr int kRows = Op::kRows;
-  static constexpr bool kUpstream = Backward && Op::kOutput != Kind::kScalar;
+template <int Rows, bool Upstream>
+struct PassShape {
+  static constexpr int kRows = Rows;
+  static constexpr bool kUpstream = Upstream;
   static constexpr int kElements = kRows + kUpstream;
   static constexpr int kGramSums = kRows * (kRows + 1) / 2 - 1;
   static constexpr int kSums = kGramSums + (kUpstream ? kRows : 0);
@@ -70,6 +70,9 @@ struct SecondPass {
     for (int k = 1; k <= kGramSums; ++k) frame.gram[k] = sums[k - 1];
   }
 };
+
+template <class Op, bool Backward>
+using SecondPass = PassShape<Op::kRows, Backward && Op::kOutput != Kind::kScalar>;
 
 template <int Terms, class N>
 LF_FN N weighted_sum(const N* weights, const N* elements) {

@@ -91,7 +91,7 @@ LF_FN double close_softmax(Softmin<T> others, T target, double count, double tem
                            double root_curv, double smoothing, SoftmaxSummary<T>& summary) {
   const double sharpness = 1 / (temperature * root_curv);
   others.lower(target, T(sharpness));
-  const double base = log1p(double(others.nearest));
+  const double base = smoothing > 0 ? log1p(double(others.nearest)) : 0;
   const double excess = excess_over<double>(others.nearest, target);
   const double hit = exp(-excess * sharpness);
   const double partition = others.sum + hit;

@@ -88,7 +88,7 @@ constexpr Kernels<T> make_kernels() {
           line_losses<Engine, T>,
           line_losses_backward<Engine, T>,
           reduced_loss<T>,
-          blend<T>,
+          scale<T>,
           pick_by_label<T>,
           sum_by_label<T>,
           rollout_step<T>};

@@ -21,33 +21,35 @@ TYPED_TEST_SUITE(Backends, RealTypes, );
 template <class Op, class T>
 void compare_row_op(int index, int64_t dim, bool space_only) {
   SCOPED_TRACE(testing::Message() << Op::kName << ", D=" << dim);
-  constexpr int64_t kOuter = 3;
-  constexpr int64_t kInner = 7;
+  constexpr int64_t kOuter = 2;
+  const int64_t inner = dim < 16 ? 19 : 7;  // short rows have a path for full blocks
   const int time = time_columns(Op::kOutput, space_only);
   const int64_t width = Op::kOutput == Kind::kScalar ? 1 : dim + time;
-  const std::vector<T> upstream = random_rows<T>(kOuter * kInner, width);
-  const std::vector<T> params = random_rows<T>(kInner, 1);
+  const std::vector<T> upstream = random_rows<T>(kOuter * inner, width);
+  const std::vector<T> params = random_rows<T>(inner, 1);
 
-  RowProblem<T> problem{index, kOuter, kInner, dim, space_only, {}, {{}, T(0.7)}, {{}, T(0.1)}};
+  RowProblem<T> problem{index, kOuter, inner, dim, space_only, {}, {{}, T(0.7)}, {{}, T(0.1)}};
   if (Op::kParamPerRow) problem.param.data = params.data();
   problem.param.inner_stride = 1;
   std::vector<T> inputs[Op::kRows];
   for (int k = 0; k < Op::kRows; ++k) {
     // The anchor is broadcast over the inner rows.
     const int64_t own = dim + time_columns(Op::input(k), space_only);
-    inputs[k] = random_rows<T>(k == 0 ? kOuter : kOuter * kInner, own);
-    problem.rows[k] = {inputs[k].data() + own - dim, k == 0 ? own : kInner * own, k == 0 ? 0 : own};
+    inputs[k] = random_rows<T>(k == 0 ? kOuter : kOuter * inner, own);
+    problem.rows[k] = {
+        {inputs[k].data() + own - dim, k == 0 ? own : inner * own, k == 0 ? 0 : own}};
   }
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
-    kernels.rows(context, problem, results.add(Op::kResults * kOuter * kInner * width));
+    kernels.rows(context, problem, {results.add(Op::kResults * kOuter * inner * width)});
     if (Op::kResults > 1) return;
-    RowGradients<T> grads{{upstream.data() + time, kInner * width, width}};
+    RowGradients<T> grads{{{upstream.data() + time, inner * width, width}}};
     for (int k = 0; k < Op::kRows; ++k) {
-      grads.rows[k] = results.add(kOuter * kInner * (dim + time_columns(Op::input(k), space_only)));
+      grads.rows[k].data =
+          results.add(kOuter * inner * (dim + time_columns(Op::input(k), space_only)));
     }
-    grads.curv = results.add(kOuter * kInner);
-    if (Op::kHasParam) grads.param = results.add(kOuter * kInner);
+    grads.curv = results.add(kOuter * inner);
+    if (Op::kHasParam) grads.param = results.add(kOuter * inner);
     kernels.rows_backward(context, problem, grads);
   });
 }
@@ -55,7 +57,8 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
 TYPED_TEST(Backends, RowOps) {
   for (int index = 0; index < RowOps::kCount; ++index) {
     RowOps::visit(index, [&]<class Op>(Op) {
-      for (const int64_t dim : {2, 19, 600}) compare_row_op<Op, TypeParam>(index, dim, dim == 19);
+      for (const int64_t dim : {2, 9, 19, 600})
+        compare_row_op<Op, TypeParam>(index, dim, dim == 19);
     });
   }
   compare_row_op<Inner, TypeParam>(0, 4100, false);
@@ -98,47 +101,108 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
     kernels.line_losses(context, problem, contrast, results.add(batch * n), saved);
     kernels.line_losses_backward(context, problem, contrast, saved, upstream.data(),
                                  gradients(true));
-    kernels.reduced_loss(context, problem, contrast, true, results.add(1), gradients(true));
+    kernels.reduced_loss(context, problem, contrast, {true, results.add(1)}, gradients(true));
   });
 }
 
 TYPED_TEST(Backends, PairOps) {
-  for (const int64_t blas_threshold : {INT64_MAX, int64_t{0}}) {
-    emulator::tuning = {true, 0, 0, blas_threshold, 128, 64, 4};
+  for (const auto& [blas_threshold, line_side] :
+       {std::pair<int64_t, int64_t>{INT64_MAX, 0}, {0, 0}, {INT64_MAX, kMaxLineSide}}) {
+    emulator::tuning = {true, 0, 0, blas_threshold, 128, 64, 4, line_side};
     compare_pair_ops<TypeParam>(1, 2, 3, 2);
     compare_pair_ops<TypeParam>(3, 5, 5, 37);
-    compare_pair_ops<TypeParam>(2, 131, 70, 17);
+    compare_pair_ops<TypeParam>(2, 131, line_side > 0 ? 7 : 127, 17);
+    compare_pair_ops<TypeParam>(2, 19, 53, 32);  // read where they lie
     compare_pair_ops<TypeParam>(1, 4, 3, 1030);
   }
 }
 
-TYPED_TEST(Backends, RolloutStep) {
-  using T = TypeParam;
+template <class T>
+void compare_rollout_step(int64_t classes) {
   constexpr int64_t kCount = 3;
-  constexpr int64_t kWidth = 150;
-  constexpr int64_t kClasses = 131;
-  const std::vector<T> last_state = random_rows<T>(kCount, kWidth);
-  const std::vector<T> scores = random_rows<T>(kCount, kClasses);
-  const std::vector<int64_t> last_status{1, 1, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0};
+  constexpr int64_t kWidth = 40;
+  const std::vector<T> last = random_rows<T>(kCount, kWidth);
+  const std::vector<T> prototypes = random_rows<T>(classes, kWidth);
+  const std::vector<T> scores = random_rows<T>(kCount, classes);
+  const std::vector<int64_t> status{1, 1, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0};
+  std::vector<T> field = random_rows<T>(kCount, kWidth);
+  field[2 * kWidth + 1] = INFINITY;
+  const auto points = [](const T* data) { return Strided<T>{data + 1, 0, kWidth}; };
+  const Scalar<T> curv{{}, T(0.7)};
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
-    const RolloutStep<T> step{kCount,
-                              kWidth,
-                              kClasses,
-                              {},
-                              last_state.data(),
-                              scores.data(),
-                              last_status.data(),
-                              results.add(kCount * kWidth),
-                              results.add(kCount * kClasses),
-                              allocate<int64_t>(context, kRolloutPlanes * kCount)};
-    std::fill_n(step.state, kCount * kWidth, T(1));
-    step.state[2 * kWidth] = INFINITY;
-    std::copy(scores.begin(), scores.end(), step.scores);
-    kernels.settle(context, step);
+    T* const state = results.add(kCount * kWidth);
+    const RolloutStep<T> step{
+        {RowOps::index_of<EulerStep>(),
+         1,
+         kCount,
+         kWidth - 1,
+         false,
+         {as_source(points(last.data())), as_source(points(field.data()))},
+         curv,
+         {{}, T(0.1)}},
+        {1, kCount, classes, kWidth - 1, points(state), points(prototypes.data()), curv},
+        {},
+        last.data(),
+        scores.data(),
+        status.data(),
+        state,
+        results.add(kCount * classes),
+        allocate<int64_t>(context, kRolloutPlanes * kCount)};
+    kernels.rollout_step(context, step);
     std::copy_n(step.status, kRolloutPlanes * kCount, results.add(kRolloutPlanes * kCount));
     EXPECT_EQ(step.status[kDiverged * kCount + 2], 1);
   });
+}
+
+TYPED_TEST(Backends, RolloutStep) {
+  emulator::tuning = {};
+  for (const int64_t classes : {13, 531}) compare_rollout_step<TypeParam>(classes);
+}
+
+TYPED_TEST(Backends, LabelsAndScaling) {
+  using T = TypeParam;
+  constexpr int64_t kWidth = 301;
+  const std::vector<int64_t> labels{2, 0, 2, -5, 9};
+  const Labels problem{std::ssize(labels), 4, kWidth, labels.data()};
+  const std::vector<T> table = random_rows<T>(problem.classes, kWidth);
+  const T upstream[] = {T(0.5), T(3)};
+
+  compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
+    const int64_t size = std::ssize(table);
+    T* const picked = results.add(problem.count * kWidth);
+    T* const sums = results.add(size);
+    kernels.pick_by_label(context, problem, table.data(), picked);
+    kernels.sum_by_label(context, problem, picked, sums);
+    kernels.scale(context, {{upstream, upstream + 1, T(2)},
+                            {{table.data(), sums, size, true}, {}, {picked, results.add(1), 1}}});
+    EXPECT_NEAR(sums[2 * kWidth], (2 + 6.5) * table[2 * kWidth], 1e-6);
+  });
+}
+
+// 0x3800 is 1/2 as a float16 and 2^-15 as a bfloat16; both come back from `project` unchanged.
+TEST(HalfRows, AreReadAndWrittenInPlace) {
+  std::vector<const Backend*> backends{&cuda_backend()};
+  for (const Backend* const* level = cpu_backends(); *level; ++level) backends.push_back(*level);
+  for (const Backend* backend : backends) {
+    for (const Format format : {Format::kFloat16, Format::kBfloat16}) {
+      for (const int64_t dim : {3, 11, 37}) {
+        for (const bool by_columns : {false, true}) {
+          if (!backend->reads_halves || (by_columns && !backend->reads_columns)) continue;
+          constexpr int64_t kRows = 21;
+          const std::vector<std::uint16_t> bits(kRows * dim, 0x3800);
+          std::vector<std::uint16_t> out(bits.size());
+          const Source source{
+              {bits.data(), 0, by_columns ? 1 : dim}, format, by_columns ? kRows : 1};
+          emulator::StrictContext context;
+          backend->f32.rows(
+              context, {RowOps::index_of<Project>(), 1, kRows, dim, true, {source}, {{}, 1}, {}},
+              {out.data(), format});
+          EXPECT_EQ(out, bits) << backend->name << ", D=" << dim;
+        }
+      }
+    }
+  }
 }
 
 }  // namespace

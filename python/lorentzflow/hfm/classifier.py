@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
 from lorentzflow import Rollout
-from lorentzflow._devices import pick_device as pick_device
+from lorentzflow._devices import pick_device
 from lorentzflow._extras import needs_extra
 from lorentzflow.hfm import inputs
 from lorentzflow.hfm.inputs import Array

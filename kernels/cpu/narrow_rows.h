@@ -1,0 +1,153 @@
+// The row engine's passes over a block of short rows. They are transposed on the way in and out,
+// so that each row has a lane throughout.
+#pragma once
+
+#include "kernels/cpu/row_places.h"
+#include "kernels/math/row_steps.h"
+
+namespace lf::inline LF_TARGET {
+
+inline constexpr int kNarrowDim = 16;
+
+template <class T, class Pass>
+class NarrowRows {
+  using V = Vec<Exact<T>>;
+  static constexpr int kLanes = V::kLanes;
+  static constexpr int kElements = Pass::kElements;
+
+ public:
+  // Short rows leave a formula waiting on its own results, so several blocks go through each step
+  // together.
+  static constexpr int kTogether = 4;
+  static int64_t height(const RowInputs<kElements>& /*inputs*/) { return kLanes; }
+
+  // Passes 1 and 2: x·x, and the rest of the Gram matrix. `find_shifts` turns the anchor's products
+  // into the shifts.
+  template <class F>
+  void take_dots(const RowInputs<kElements>& inputs, const Places& places, const F& find_shifts,
+                 V* sums) {
+    dim_ = static_cast<int>(inputs.dim);
+    count_ = places.count;
+    for (int k = 0; k < kElements; ++k) gather(inputs.rows[k], places, k);
+    V anchor_dots[Pass::kRows] = {};
+    for (int at = 0; at < dim_; ++at) {
+      LF_UNROLL
+      for (int k = 0; k < Pass::kRows; ++k)
+        anchor_dots[k] = fma(cells_[at][0], cells_[at][k], anchor_dots[k]);
+    }
+    const V* shift = find_shifts(anchor_dots);
+    if constexpr (Pass::kSums > 0) {
+      V found[Pass::kSums] = {};
+      for (int at = 0; at < dim_; ++at) {
+        to_basis<Pass::kRows>(cells_[at], shift);
+        Pass::accumulate(cells_[at], found);
+      }
+      LF_UNROLL
+      for (int k = 0; k < Pass::kSums; ++k) sums[k] = found[k];
+    }
+  }
+
+  [[gnu::noinline, gnu::flatten]] void combine(const V* /*shift*/, const RowOutput<V>* outputs,
+                                               int output_count) const {
+    for (const RowOutput<V>* output = outputs; output < outputs + output_count; ++output) {
+      const int width = dim_ + output->time_column;
+      V columns[kNarrowDim + 1];
+      columns[0] = output->time;
+      for (int at = 0; at < dim_; ++at)
+        columns[output->time_column + at] = weighted_sum<kElements>(output->weights, cells_[at]);
+      with_format<T, kConvertsHalves>(output->out.data, output->out.format, [&](auto* data) {
+        scatter(columns, width, data + output->first * width);
+      });
+    }
+  }
+
+ private:
+  [[gnu::noinline, gnu::flatten]] void gather(const Source& rows, const Places& places, int k) {
+    const int dim = dim_;
+    with_format<T, kConvertsHalves>(rows.data, rows.format, [&](const auto* data) {
+      const auto* first = data + places.first(rows);
+      if (rows.element_stride != 1) {
+        for (int at = 0; at < dim; ++at, first += rows.element_stride) {
+          prefetch_ahead(first);
+          cells_[at][k] = load_stored<V>(first, places.count);
+        }
+      } else if (rows.inner_stride == 0 && places.is_one_run()) {
+        for (int at = 0; at < dim; ++at) cells_[at][k] = load_stored<V>(first + at, 1)[0];
+      } else if (rows.inner_stride <= kPackedWidth && dim <= rows.inner_stride &&
+                 places.is_one_run() && places.count == kLanes) {
+        gather_packed(first, static_cast<int>(rows.inner_stride), k);
+      } else {
+        int64_t offsets[kLanes];
+        places.find(rows, offsets);
+        for (int at = 0; at < dim; at += kLanes) {
+          const int lanes = static_cast<int>(least(kLanes, dim - at));
+          const auto row = [&](int index) {
+            prefetch_ahead(data + offsets[index]);
+            return load_stored<V>(data + offsets[index] + at, lanes);
+          };
+          transpose_square<Exact<T>>(row, lanes,
+                                     [&](int column, V value) { cells_[at + column][k] = value; });
+        }
+      }
+    });
+  }
+
+  template <class U>
+  void scatter(const V* columns, int width, U* out) const {
+    if (width <= kPackedWidth && count_ == kLanes) return scatter_packed(columns, width, out);
+    for (int at = 0; at < width; at += kLanes) {
+      const int lanes = static_cast<int>(least(kLanes, width - at));
+      transpose_square<Exact<T>>([&](int k) { return columns[at + (k < lanes ? k : 0)]; }, count_,
+                                 [=](int row, V value) {
+                                   prefetch_ahead<1>(out + row * width);
+                                   store_rounded(value, out + row * width + at, lanes);
+                                 });
+    }
+  }
+
+  // Rows this close together fill a few vectors, and picking from those beats a transpose.
+  static constexpr int kPackedWidth = kLanes >= 8 ? 6 : 0;
+  using Indices = typename Mask<Exact<T>>::Raw;
+  static Indices lane_indices() { return __builtin_convertvector(V::iota().raw, Indices); }
+
+  template <class U>
+  void gather_packed(const U* first, int stride, int k) {
+    const int span = (kLanes - 1) * stride + dim_;
+    V packed[kPackedWidth + 2] = {};
+    for_each_vector<V>(span, [&](int64_t at, auto... lanes) {
+      prefetch_ahead(first + at);
+      packed[at / kLanes] = load_stored<V>(first + at, lanes...);
+    });
+    Indices index = lane_indices() * stride;
+    for (int at = 0, dim = dim_; at < dim; ++at, index += 1) {
+      V column = permute(packed[0], packed[1], index);
+      for (int from = 2; from * kLanes < span; from += 2)
+        column = choose({index >= from * kLanes}, permute(packed[from], packed[from + 1], index),
+                        column);
+      cells_[at][k] = column;
+    }
+  }
+
+  template <class U>
+  void scatter_packed(const V* columns, int width, U* out) const {
+    for (int at = 0; at < width * kLanes; at += kLanes) {
+      const Indices row =
+          __builtin_convertvector(((V::iota() + (at + 0.5F)) * (1.0F / width)).raw, Indices);
+      const Indices column = lane_indices() + at - row * width;
+      const Indices index = row + (column & 1) * kLanes;
+      V packed = 0;
+      for (int from = 0; from < width; from += 2) {
+        const V pair = permute(columns[from], columns[least(from + 1, width - 1)], index);
+        packed = choose({column >= from}, pair, packed);
+      }
+      prefetch_ahead<1>(out + at);
+      store_rounded(packed, out + at);
+    }
+  }
+
+  int dim_;
+  int count_;
+  V cells_[kNarrowDim][kElements];  // in the basis, after pass 2
+};
+
+}  // namespace lf::inline LF_TARGET
