@@ -182,13 +182,17 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T
 }
 
 // As many blocks to a multiprocessor as fit without spilling registers.
-template <class T, bool FromPanel>
-inline constexpr int kResidentTiles = !kSingle<T> ? 1
-                                      : FromPanel ? 3
-                                                  : 2;
+template <class T, class Job, bool FromPanel>
+constexpr int resident_tiles() {
+  constexpr bool kReadsMatrix = requires(Job job) { job.weights.upstream; };
+  if (!kSingle<T>) return 1;
+  return FromPanel ? 3 : 2 - kReadsMatrix;
+}
+template <class T, class Job, bool FromPanel>
+inline constexpr int kResidentTiles = resident_tiles<T, Job, FromPanel>();
 
 template <class T, class Job, bool FromPanel>
-__global__ void __launch_bounds__(kBlock, kResidentTiles<T, FromPanel>)
+__global__ void __launch_bounds__(kBlock, kResidentTiles<T, Job, FromPanel>)
     walk_panel(PairOperands<T> operands, Panel<T> panel, T threshold, Job job) {
   __shared__ typename Tile<T>::Values values;
   __shared__ typename Tile<T>::Polars polars;
