@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+# What pip is asked for. TORCH=torch takes the one that VENV has, or else the newest.
+TORCH ?= torch==2.11.*
 BUILD ?= build/dev
 RESULTS ?= results
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH)' | cksum))
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.cu')
 
 .PHONY: demo test build build-tests lint format bench gpu-check clean
@@ -15,18 +18,20 @@ test: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --parallel 2
 	OMP_WAIT_POLICY=passive python -m pytest -q -n 2
 
-build: $(VENV)/.installed
+build: $(INSTALLED)
 	LORENTZFLOW_BUILD_DIR=$(BUILD) CMAKE_ARGS="-DLF_TESTS=OFF $(CMAKE_ARGS)" \
 	  python setup.py -q build_ext --inplace
 
-build-tests: $(VENV)/.installed
+build-tests: $(INSTALLED)
 	scripts/install_googletest.sh
 	LORENTZFLOW_BUILD_DIR=$(BUILD) CMAKE_ARGS="-DLF_TESTS=ON $(CMAKE_ARGS)" \
 	  python setup.py -q build_ext --inplace
 
 # The .pth file makes the checkout importable, as an editable install would, with no second build.
-$(VENV)/.installed: requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
+$(INSTALLED): requirements-dev.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.installed*
+	$(VENV)/bin/pip install -q $(foreach word,$(TORCH),'$(word)')
 	$(VENV)/bin/pip install -q -r requirements-dev.txt
 	echo "$(CURDIR)/python" > "$$($(VENV)/bin/python -c \
 	  'import sysconfig; print(sysconfig.get_path("purelib"))')/lorentzflow.pth"
@@ -39,7 +44,7 @@ lint: build-tests
 	clang-format --dry-run --Werror $(CXX_SOURCES)
 	python scripts/tidy.py $(BUILD)
 
-format: $(VENV)/.installed
+format: $(INSTALLED)
 	ruff check -q --fix-only .
 	ruff format -q .
 	clang-format -i $(CXX_SOURCES)
