@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import torch
+from torch.utils.cpp_extension import include_paths
 
 print(
     Path(torch.__file__).parent,
     torch.__version__,
     torch.version.cuda or "none",
     int(torch.compiled_with_cxx11_abi()),
+    *include_paths(),  # conda keeps the headers outside torch's folder
     sep=";",
     end="",
 )
