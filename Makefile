@@ -6,10 +6,11 @@ BUILD ?= build/dev
 RESULTS ?= results
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-INSTALLED := $(VENV)/.installed-$(firstword $(shell echo '$(TORCH)' | cksum))
+QUOTED_TORCH := $(foreach word,$(TORCH),'$(word)')
+INSTALLED := $(VENV)/.installed-$(firstword $(shell echo $(QUOTED_TORCH) | cksum))
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: demo test build build-tests lint format bench gpu-check clean
+.PHONY: demo test build build-tests lint format bench gpu-check check-install clean
 
 demo: build
 	python -m lorentzflow demo
@@ -31,7 +32,7 @@ build-tests: $(INSTALLED)
 $(INSTALLED): requirements-dev.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.installed*
-	$(VENV)/bin/pip install -q $(foreach word,$(TORCH),'$(word)')
+	$(VENV)/bin/pip install -q $(QUOTED_TORCH)
 	$(VENV)/bin/pip install -q -r requirements-dev.txt
 	echo "$(CURDIR)/python" > "$$($(VENV)/bin/python -c \
 	  'import sysconfig; print(sysconfig.get_path("purelib"))')/lorentzflow.pth"
@@ -55,6 +56,9 @@ bench: build
 # For a GPU machine with no network: uses the Python and torch that are already there.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py --out $(RESULTS) $(GPU_CHECK_ARGS)
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check_install.sh $(QUOTED_TORCH)
 
 clean:
 	rm -rf build python/lorentzflow/*.so python/lorentzflow/build_info.json tests/python/*.so
