@@ -16,6 +16,10 @@ jobs:
   check:
     name: ${{ matrix.name }}
     runs-on: ubuntu-24.04
+    # Debian 12 has the GCC, clang-format and clang-tidy that the sources are kept clean for.
+    container: python:${{ matrix.python }}-bookworm
+    env:
+      CCACHE_DIR: /tmp/ccache
     timeout-minutes: 90
     strategy:
       fail-fast: false
@@ -39,24 +43,23 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0
-      - uses: actions/setup-python@v6
-        with:
-          python-version: ${{ matrix.python }}
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/ccache
+          path: /tmp/ccache
           key: ccache-${{ matrix.name }}-${{ github.sha }}
           restore-keys: ccache-${{ matrix.name }}-
+      - name: Let git read a checkout that belongs to the runner
+        run: git config --global safe.directory '*'
       - name: Install ccache
-        run: sudo apt-get update -qq && sudo apt-get install -y -qq ccache
+        run: apt-get update -qq && apt-get install -y -qq ccache
       - name: Install nvcc and the CUDA headers
         if: matrix.nvcc
-        working-directory: ${{ runner.temp }}
+        working-directory: /tmp
         run: |
-          curl -fsSLO https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/x86_64/cuda-keyring_1.1-1_all.deb
-          sudo dpkg -i cuda-keyring_1.1-1_all.deb
-          sudo apt-get update -qq
-          sudo apt-get install -y -qq --no-install-recommends \
+          curl -fsSLO https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64/cuda-keyring_1.1-1_all.deb
+          dpkg -i cuda-keyring_1.1-1_all.deb
+          apt-get update -qq
+          apt-get install -y -qq --no-install-recommends \
             cuda-nvcc-13-0 libcublas-dev-13-0 libcusparse-dev-13-0 libcusolver-dev-13-0
           echo /usr/local/cuda-13.0/bin >> "$GITHUB_PATH"
       - name: Run
