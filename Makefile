@@ -1,12 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+# What pip is asked for. TORCH=torch takes the one that VENV has, or else the newest.
+TORCH ?= torch==2.11.*
 BUILD ?= build/dev
 RESULTS ?= results
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+QUOTED_TORCH := $(foreach word,$(TORCH),'$(word)')
+INSTALLED := $(VENV)/.installed-$(firstword $(shell echo $(QUOTED_TORCH) | cksum))
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: demo test build build-tests lint format bench gpu-check clean
+.PHONY: demo test build build-tests lint format bench gpu-check check-install clean
 
 demo: build
 	python -m lorentzflow demo
@@ -15,18 +19,20 @@ test: build-tests
 	ctest --test-dir $(BUILD) --output-on-failure --parallel 2
 	OMP_WAIT_POLICY=passive python -m pytest -q -n 2
 
-build: $(VENV)/.installed
+build: $(INSTALLED)
 	LORENTZFLOW_BUILD_DIR=$(BUILD) CMAKE_ARGS="-DLF_TESTS=OFF $(CMAKE_ARGS)" \
 	  python setup.py -q build_ext --inplace
 
-build-tests: $(VENV)/.installed
+build-tests: $(INSTALLED)
 	scripts/install_googletest.sh
 	LORENTZFLOW_BUILD_DIR=$(BUILD) CMAKE_ARGS="-DLF_TESTS=ON $(CMAKE_ARGS)" \
 	  python setup.py -q build_ext --inplace
 
 # The .pth file makes the checkout importable, as an editable install would, with no second build.
-$(VENV)/.installed: requirements-dev.txt
-	$(PYTHON) -m venv $(VENV)
+$(INSTALLED): requirements-dev.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.installed*
+	$(VENV)/bin/pip install -q $(QUOTED_TORCH)
 	$(VENV)/bin/pip install -q -r requirements-dev.txt
 	echo "$(CURDIR)/python" > "$$($(VENV)/bin/python -c \
 	  'import sysconfig; print(sysconfig.get_path("purelib"))')/lorentzflow.pth"
@@ -39,7 +45,7 @@ lint: build-tests
 	clang-format --dry-run --Werror $(CXX_SOURCES)
 	python scripts/tidy.py $(BUILD)
 
-format: $(VENV)/.installed
+format: $(INSTALLED)
 	ruff check -q --fix-only .
 	ruff format -q .
 	clang-format -i $(CXX_SOURCES)
@@ -50,6 +56,9 @@ bench: build
 # For a GPU machine with no network: uses the Python and torch that are already there.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py --out $(RESULTS) $(GPU_CHECK_ARGS)
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check_install.sh $(QUOTED_TORCH)
 
 clean:
 	rm -rf build python/lorentzflow/*.so python/lorentzflow/build_info.json tests/python/*.so
