@@ -1,5 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
 project(lorentzflow LANGUAGES CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "lorentzflow needs GCC 11 or later, but ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Set CXX and CUDAHOSTCXX to a newer g++.")
+endif()
 
 option(LF_CUDA "Build the CUDA kernels when nvcc and a CUDA torch are present" ON)
 option(LF_EXTENSION "Build the Python extension, which needs torch" ON)
@@ -85,8 +89,8 @@ if(LF_EXTENSION)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
   execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/torch_paths.py"
-                  OUTPUT_VARIABLE torch_facts COMMAND_ERROR_IS_FATAL ANY)
-  list(POP_FRONT torch_facts TORCH_DIR TORCH_VERSION TORCH_CUDA_VERSION TORCH_CXX11_ABI)
+                  OUTPUT_VARIABLE TORCH_INCLUDE_DIRS COMMAND_ERROR_IS_FATAL ANY)
+  list(POP_FRONT TORCH_INCLUDE_DIRS TORCH_DIR TORCH_VERSION TORCH_CUDA_VERSION TORCH_CXX11_ABI)
   include(cmake/Cuda.cmake)
 
   Python_add_library(_C MODULE WITH_SOABI
@@ -94,8 +98,7 @@ if(LF_EXTENSION)
     csrc/hfm_operators.cpp csrc/host_memory.cpp csrc/launch.cpp csrc/module.cpp
     csrc/motion_operators.cpp csrc/operator.cpp csrc/pair_arguments.cpp csrc/pair_operators.cpp
     csrc/registration.cpp csrc/rollout_operators.cpp csrc/row_operators.cpp)
-  target_include_directories(_C SYSTEM PRIVATE "${TORCH_DIR}/include"
-                                               "${TORCH_DIR}/include/torch/csrc/api/include")
+  target_include_directories(_C SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
   target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
   target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")
   # Without OpenMP, at::parallel_for silently runs on one thread.

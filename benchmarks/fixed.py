@@ -52,7 +52,7 @@ def _pairs() -> Iterator[Case]:
         yield Case(Cell(op, (10_000, 10_000, 700), dtype="float64"))
     for n in (100, 4096):
         yield Case(Cell("diameter", (n, n, 512)))
-    yield _headline(Cell("rollout", (32, 100, 512)), 4)
+    yield _headline(Cell("rollout", (32, 100, 512)), 4, BARE_GEMMS)
     yield Case(Cell("rollout", (1024, 1000, 512)))
 
 
@@ -68,7 +68,7 @@ def _rows(large: int) -> Iterator[Case]:
 
 
 def _losses() -> Iterator[Case]:
-    yield _headline(Cell("hfm.flow_loss", (32, 100, 512), True), 4)
+    yield _headline(Cell("hfm.flow_loss", (32, 100, 512), True), 4, BARE_GEMMS)
     yield Case(Cell("hfm.flow_loss", (512, 1000, 512), True))
     for shape in ((32, 100, 512), (512, 1000, 512)):
         yield Case(Cell("hfm.alignment_loss", shape, True))

@@ -44,7 +44,8 @@ GEOOPT_NAMES = {
     "project_tangent": "proju",
     "transport": "transp",
 }
-HAS_GEOOPT = importlib.util.find_spec("geoopt") is not None
+# geoopt cannot be imported without torch.jit.script.
+HAS_GEOOPT = importlib.util.find_spec("geoopt") is not None and hasattr(torch.jit, "script")
 
 
 def layouts(letters: str) -> tuple[str, ...]:

@@ -26,8 +26,10 @@ const Backend& backend_for(const Arguments& arguments) {
   return cuda_backend();
 #else
   LF_REQUIRE(Error, arguments, false, arguments.name(0), " is on device ", arguments.device,
-             ", but lorentzflow was built without CUDA kernels. Put nvcc on PATH and, in its source"
-             " folder, run: pip install --no-build-isolation --no-deps --force-reinstall .");
+             ", but lorentzflow was built without CUDA kernels; `python -m lorentzflow info` says"
+             " why. To rebuild it, put torch's release of nvcc on PATH and run: pip install"
+             " --no-build-isolation --no-deps --no-cache-dir --force-reinstall <its source folder,"
+             " sdist or git+ URL>. That needs cmake, ninja and setuptools>=77.");
 #endif
 }
 

@@ -8,7 +8,7 @@ include_directories(BEFORE emulator/include)
 if(LF_EXTENSION)
   add_backend(emulated_kernels emulated ${cuda_sources} OPTIONS -xc++ -O1)
   Python_add_library(emulated_cuda MODULE WITH_SOABI emulator/module.cpp ${emulator_sources})
-  target_include_directories(emulated_cuda SYSTEM PRIVATE "${TORCH_DIR}/include")  # for pybind11
+  target_include_directories(emulated_cuda SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})  # for pybind11
   target_compile_definitions(emulated_cuda PRIVATE LF_TARGET=emulated)
   target_link_libraries(emulated_cuda PRIVATE ${emulated_kernels})
   set_source_files_properties(emulator/blas.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -21,6 +21,8 @@ from samples import (
     unit_tangents,
 )
 
+if not hasattr(torch.jit, "script"):
+    pytest.skip("geoopt needs torch.jit.script, which this torch lacks", allow_module_level=True)
 geoopt = pytest.importorskip("geoopt")
 Lorentz = compat.geoopt.Lorentz
 

@@ -34,7 +34,7 @@ MODULES = [
 def needs_peers(name):
     for peer in ("geoopt", "flow_matching"):
         if peer in name.replace("-", "_"):
-            pytest.importorskip(peer)
+            pytest.importorskip(f"lorentzflow.compat.{peer}", exc_type=ImportError)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,6 +13,11 @@ try:
     import geoopt
 except ImportError as error:
     raise missing_extra("geoopt", error) from error
+except AttributeError as error:
+    raise ImportError(
+        f"geoopt itself cannot be imported under torch {torch.__version__} ({error}). Upgrade "
+        "geoopt, or use an older torch; the rest of lorentzflow does not need geoopt."
+    ) from error
 
 __all__ = ["Lorentz"]
 
