@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 import lorentzflow as lf

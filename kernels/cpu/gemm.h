@@ -22,6 +22,10 @@ struct Product {
   int64_t b_step;
   T* c;
   int64_t c_row;
+  // If `weights` is set, C[i] ends as weights[i]·rows[i] − C[i], which saves a pass over C.
+  const T* weights = nullptr;
+  const T* rows = nullptr;
+  int64_t rows_stride = 0;
 };
 
 template <class T, int Rows, int Vectors>
@@ -43,14 +47,21 @@ template <class T, int Rows, int Vectors>
   }
   T* const c = p.c;
   const int64_t c_row = p.c_row;
-  LF_UNROLL
-  for (int i = 0; i < Rows; ++i) {
+  const auto for_each_sum = [&](const auto& body) __attribute__((always_inline)) {
     LF_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      T* out = c + i * c_row + v * V::kLanes;
-      (accumulate ? sums[i][v] + V::load(out) : sums[i][v]).store(out);
+    for (int i = 0; i < Rows; ++i) {
+      LF_UNROLL
+      for (int v = 0; v < Vectors; ++v) body(sums[i][v], i, v * V::kLanes);
     }
+  };
+  if (accumulate)
+    for_each_sum([=](V& sum, int i, int at) { sum = sum + V::load(c + i * c_row + at); });
+  if (p.weights) {
+    for_each_sum([&](V& sum, int i, int at) {
+      sum = fma(V(p.weights[i]), V::load(p.rows + i * p.rows_stride + at), -sum);
+    });
   }
+  for_each_sum([=](V& sum, int i, int at) { sum.store(c + i * c_row + at); });
 }
 
 // Picks the block of the given size, which is at most Rows × Vectors.
@@ -75,6 +86,9 @@ void multiply(const Product<T>& whole, int64_t rows, int64_t vectors, int64_t de
         block.a += i * whole.a_row + k * whole.a_step;
         block.b += v * whole.b_vector + k * whole.b_step;
         block.c += i * whole.c_row + v * Vec<T>::kLanes;
+        const bool finishes = whole.weights && k + kGemmRun >= depth;
+        block.weights = finishes ? whole.weights + i : nullptr;
+        if (finishes) block.rows += i * whole.rows_stride + v * Vec<T>::kLanes;
         multiply_edge(block, rows - i, vectors - v, least(kGemmRun, depth - k),
                       accumulate || k > 0);
       }

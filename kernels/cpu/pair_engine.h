@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/pair_epilogues.h"
+#include "kernels/cpu/pair_pulls.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -76,8 +77,8 @@ class PairEngine {
         sweep(PullJob<T, Weights, false>{weights, x, y, bends.data});
       }
     }
-    if (grads.x) operands_.write_gradient(operands_.x, x, grads.x, time);
-    if (grads.y) operands_.write_gradient(operands_.y, y, grads.y, time);
+    if (grads.x && !x.finishes) operands_.write_gradient(operands_.x, x, grads.x, time);
+    if (grads.y && !y.finishes) operands_.write_gradient(operands_.y, y, grads.y, time);
     return bends;
   }
 
@@ -134,7 +135,8 @@ class PairEngine {
     const bool in_place = slots == 1 && problem_.dim % Vec<T>::kLanes == 0;
     T* sums = zeros<T>(count * (in_place ? 2 : operands_.stride + 2));
     const LineSums<T> line_sums{sums, sums + count, slots};
-    if (in_place) return {line_sums, out + time_column, side.count * width, width, true};
+    if (in_place)
+      return {line_sums, out + time_column, side.count * width, width, true, !operands_.centred()};
     return {line_sums, sums + 2 * count, side.pitch * operands_.stride, operands_.stride, false};
   }
 

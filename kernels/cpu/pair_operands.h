@@ -16,6 +16,7 @@ struct Gathered {
   int64_t batch_stride = 0;
   int64_t row_stride = 0;
   bool in_place = false;  // in the gradient itself, which is not cleared first
+  bool finishes = false;  // the last product of a line also finishes it
 
   T* at(const Side<T>& side, int64_t slot, int64_t batch, int64_t row) const {
     return products + (slot * side.lines + row) * row_stride + batch * batch_stride;
@@ -80,6 +81,8 @@ class PairOperands {
       prepare_all(true, true);
   }
 
+  // A problem too small to centre is too small to gain from keys.
+  bool centred() const { return centre_stride_ > 0; }
   // Tiles start at multiples of this.
   int64_t row_step() const { return packs_x ? kLanes : 1; }
   // (lines / lanes, dim, lanes)
@@ -127,9 +130,6 @@ class PairOperands {
 
  private:
   static constexpr int64_t kLine = 64 / sizeof(T);
-
-  // A problem too small to centre is too small to gain from keys.
-  bool centred() const { return centre_stride_ > 0; }
 
   // The terms of row·other, in double. Four sums hide the FMA's latency.
   template <class U>

@@ -25,7 +25,7 @@ struct Softmin {
   N nearest;  // a growth
   N sum;      // of e = exp(−sharpness·excess)
   N spread;   // of e·excess
-  N total;    // of δ
+  N total;    // of δ; only label smoothing reads it
 
   // Makes `nearest` at most `growth`, as `add` needs.
   LF_FN void lower(const N& growth, const N& sharpness) {

@@ -216,6 +216,7 @@ def clamped_expmap0(u, curv):
 
 def geoopt_call(method, reference, kinds, draw, **traits):
     pytest.importorskip("lorentzflow.compat.geoopt", exc_type=ImportError)
+
     def fused(*rows):
         manifold = compat.geoopt.Lorentz(torch.tensor(1 / draw.curv, dtype=torch.float64))
         return getattr(manifold.to(rows[0].device), method)(*rows)

@@ -34,7 +34,9 @@ def test_a_row_op_is_one_launch_each_way(emulated_backend, op):
 
 
 def copies_of(run):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profile:
         run()
     return [event for event in profile.events() if event.name == "aten::copy_"]
 

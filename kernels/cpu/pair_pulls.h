@@ -1,0 +1,192 @@
+// What the backward pass of the pair engine does with a tile of products, on the CPU.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/pair_tile.h"
+#include "kernels/pair/jobs.h"
+
+namespace lf::inline LF_TARGET {
+
+template <class T, class Weights, bool WantsCurvature>
+struct PullJob {
+  Weights weights;
+  Gathered<T> x;
+  Gathered<T> y;
+  double* bends;  // one per task
+};
+
+// Gaps to pulls, in place. Adds to the columns' radial sums, and returns the row's sums.
+template <bool WantsCurvature, class T, class Weights>
+[[gnu::flatten]] Pull<Vec<T>> to_pulls(const Tile<T>& tile, int64_t i, const Weights& weights,
+                                       T* column_radial) {
+  using V = Vec<T>;
+  alignas(64) T sinh_lengths[Tile<T>::kWidth];
+  alignas(64) T distances[Tile<T>::kWidth];
+  alignas(64) T entry_weights[Tile<T>::kWidth];
+  T* const entries = tile.row(i);
+  const int64_t columns = tile.columns;
+  const int64_t first_column = tile.first_column;
+  const Curvature<T> curv = tile.curv;
+  constexpr bool kIsDistance = Weights::kValue == PairValue::kDistance;
+  constexpr bool kNeedsDistance = kIsDistance && WantsCurvature;
+  const auto distance_at = [&](int64_t j) {
+    return kNeedsDistance ? V::load(distances + j) : V(0);
+  };
+
+  const auto sinh_length_at = [&](int64_t j) {
+    return kIsDistance ? V::load(sinh_lengths + j) : V(0);
+  };
+
+  if constexpr (kIsDistance) tile.to_sinh_lengths(entries, sinh_lengths);
+  if constexpr (kNeedsDistance) {
+    V(0).store(distances + (columns - 1) / V::kLanes * V::kLanes);
+    tile.to_distances(entries, sinh_lengths, distances);
+  }
+  const auto row = weights.row(tile.batch, tile.first_row + i, curv);
+  for_each_vector<V>(columns, [&](int64_t j, auto... lanes) {
+    const Cursor<T, decltype(lanes)...> cursor(first_column + j, lanes...);
+    const V growth = curv.growth(V::load(entries + j), sinh_length_at(j));
+    cursor.or_past_end(row.weight(cursor, growth), 0).store(entry_weights + j);
+  });
+
+  const Polar<V> x = tile.x_polar(i);
+  const auto y = tile.y_polars();
+  Pull<V> sums{0, 0, 0};
+  for (int64_t j = 0; j < columns; j += V::kLanes) {
+    const Pull<V> entry =
+        pull_of<Weights::kValue>(curv, x, y(j), V::load(entries + j), sinh_length_at(j),
+                                 distance_at(j), V::load(entry_weights + j));
+    entry.pull.store(entries + j);
+    (V::load(column_radial + j) - entry.radial).store(column_radial + j);
+    sums.radial = sums.radial + entry.radial;
+    if constexpr (WantsCurvature) sums.bend = sums.bend + entry.bend;
+  }
+  return sums;
+}
+
+// A tile's share of one side's gradient.
+template <class T>
+class TileProducts {
+ public:
+  T* const data;  // null if the side needs no gradient
+  const int64_t stride;
+
+  TileProducts(const Tile<T>& tile, const Gathered<T>& gathered, bool of_x)
+      : data(gathered.products ? gathered.at(of_x ? tile.operands.x : tile.operands.y,
+                                             of_x ? tile.row_slot : tile.column_slot, tile.batch,
+                                             of_x ? tile.first_row : tile.first_column)
+                               : nullptr),
+        stride(gathered.row_stride),
+        tile_(tile),
+        gathered_(gathered),
+        of_x_(of_x),
+        lines_(of_x ? tile.rows : tile.columns),
+        started_(!gathered.in_place || (of_x ? tile.first_column : tile.first_row) > 0) {}
+
+  // Makes the products fit to be added to.
+  void start() {
+    for (int64_t k = 0; !started_ && k < lines_; ++k)
+      std::memset(data + k * stride, 0, tile_.operands.dim * sizeof(T));
+    started_ = true;
+  }
+
+  // Adds the tile's pulls times the other side's z. The lines' sums must include this tile.
+  void add_pulls() const {
+    const PairOperands<T>& operands = tile_.operands;
+    const int64_t depth = of_x_ ? tile_.columns : tile_.rows;
+    const bool is_last = of_x_ ? tile_.first_column + depth == operands.y.count
+                               : tile_.first_row + depth == operands.x.count;
+    const Side<T>& side = of_x_ ? operands.x : operands.y;
+    Product<T> product{tile_.values,
+                       of_x_ ? Tile<T>::kStride : 1,
+                       of_x_ ? 1 : Tile<T>::kStride,
+                       of_x_ ? tile_.y_z(0) : tile_.x_z(0),
+                       Vec<T>::kLanes,
+                       (of_x_ ? operands.y_z : operands.x_z).inner_stride,
+                       data,
+                       stride};
+    T of_row[std::max(Tile<T>::kHeight, Tile<T>::kWidth)];
+    if (gathered_.finishes && is_last) {
+      const int64_t first = of_x_ ? tile_.x_line(0) : tile_.y_line(0);
+      for (int64_t k = 0; k < lines_; ++k) {
+        of_row[k] = T(gathered_.sums.gradient(side, first + k, operands.curv).of_row);
+        if (stride > operands.dim) data[k * stride - 1] = 0;
+      }
+      product.weights = of_row;
+      product.rows = of_x_ ? tile_.x_z(0) : tile_.y_z(0);
+      product.rows_stride = (of_x_ ? operands.x_z : operands.y_z).inner_stride;
+    }
+    multiply(product, lines_, ceil_div(operands.dim, Vec<T>::kLanes), depth, started_);
+  }
+
+ private:
+  const Tile<T>& tile_;
+  const Gathered<T>& gathered_;
+  bool of_x_;
+  int64_t lines_;
+  bool started_;  // or else the products hold nothing yet
+};
+
+template <class T, class Weights, bool WantsCurvature>
+void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) {
+  using V = Vec<T>;
+  using ExactV = typename Tile<T>::ExactV;
+  const PairOperands<T>& operands = tile.operands;
+  const int64_t columns = tile.columns;
+  const int64_t x_at = tile.row_slot * operands.x.lines + tile.x_line(0);
+  const int64_t y_at = tile.column_slot * operands.y.lines + tile.y_line(0);
+  TileProducts<T> of_x(tile, job.x, true);
+  TileProducts<T> of_y(tile, job.y, false);
+  const T* const y_norms = operands.y.fields + kNorm * operands.y.lines + tile.y_line(0);
+  alignas(64) T column_angular[Tile<T>::kWidth] = {};
+  alignas(64) T column_radial[Tile<T>::kWidth] = {};
+  V bend = 0;
+
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    T* const entries = tile.row(i);
+    const bool any_redone = tile.to_gaps(i);
+    const Pull<V> sums = to_pulls<WantsCurvature>(tile, i, job.weights, column_radial);
+    bend = bend + sums.bend;
+
+    // A redone entry would cancel in the products below, so it pulls along its chord.
+    const auto pull_along_chord = [&](int64_t j) {
+      const T pull = std::exchange(entries[j], 0);
+      if (pull == 0) return;
+      of_x.start();
+      of_y.start();
+      tile.along_chord(
+          i, j, false, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
+            const auto add = [&](T* to, ExactV scale) {
+              fma(scale, element, ExactV::load(to + at, lanes...)).store(to + at, lanes...);
+            };
+            if (of_x.data) add(of_x.data + i * of_x.stride, -pull * chord.inverse);
+            if (of_y.data) add(of_y.data + j * of_y.stride, pull);
+          });
+    };
+    if (any_redone) tile.for_each_redone(pull_along_chord);
+
+    const V x_norm = tile.x_polar(i)[kNorm];
+    V angular = 0;
+    for (int64_t j = 0; j < columns; j += V::kLanes) {
+      const V pull = V::load(entries + j);
+      angular = fma(pull, V::load(y_norms + j), angular);
+      fma(pull, x_norm, V::load(column_angular + j)).store(column_angular + j);
+    }
+    if (of_x.data) {
+      job.x.sums.angular[x_at + i] += sum_lanes(angular);
+      job.x.sums.radial[x_at + i] += sum_lanes(sums.radial);
+    }
+  }
+
+  job.bends[tile.task] += sum_lanes(bend);
+  if (of_x.data) of_x.add_pulls();
+  if (!of_y.data) return;
+  for (int64_t j = 0; j < columns; ++j) {
+    job.y.sums.angular[y_at + j] += column_angular[j];
+    job.y.sums.radial[y_at + j] += column_radial[j];
+  }
+  of_y.add_pulls();
+}
+
+}  // namespace lf::inline LF_TARGET
