@@ -44,6 +44,7 @@ ls env/lib/*/site-packages/lorentzflow{/py.typed,/_C.pyi,-*/licenses/LICENSE}
 run_demo
 
 new_environment "git, with pip's build isolation"
+install --upgrade pip  # an old one rejects a git+file URL with no host
 install "lorentzflow[demo] @ git+file://$checkout"
 run_demo
 
