@@ -7,6 +7,11 @@
 
 namespace lf {
 
+Format format_of(at::ScalarType dtype) {
+  if (dtype == at::kHalf) return Format::kFloat16;
+  return dtype == at::kBFloat16 ? Format::kBfloat16 : Format::kNative;
+}
+
 Signature with_lengths(Signature signature, bool masked) {
   if (masked) {
     signature.name += " with lengths";
@@ -55,6 +60,65 @@ Clips clips_of(Launch& launch, int64_t batch_dim, int64_t frame_dim) {
                " for clip ", k);
   }
   return clips;
+}
+
+Samples::Samples(Launch& launch, at::TensorList tensors, at::ScalarType dtype, int64_t batch_dim,
+                 int64_t frame_dim, Order order) {
+  const at::IntArrayRef sizes = tensors[0].sizes();
+  launch.require_addressable(sizes);
+  const Grid grid{sizes.slice(batch_dim), static_cast<std::size_t>(frame_dim - batch_dim)};
+  const auto in_place = [&](const at::Tensor& tensor) -> Source {
+    const auto strides = grid.strides(tensor, 0);
+    if (!strides || tensor.scalar_type() != dtype) return {{}, Format::kNative, 0};
+    return {{tensor.const_data_ptr(), batch_dim > 0 ? tensor.stride(0) : 0, strides->first},
+            format_of(dtype),
+            grid.inner() == 1 ? 1 : strides->second};
+  };
+  bool by_columns =
+      order == kByRowsOrColumns && launch.backend.reads_columns && !lengths_of(launch.arguments);
+  for (const at::Tensor& tensor : tensors) {
+    const Source& source = sources_.emplace_back(in_place(tensor));
+    by_columns &= source.inner_stride == 1 && source.element_stride == sources_[0].element_stride;
+  }
+  for (std::size_t k = 0; !by_columns && k < tensors.size(); ++k) {
+    if (sources_[k].element_stride == 1) continue;
+    sources_[k] = in_place(copies_.emplace_back(packed(launch, tensors[k], dtype)));
+  }
+}
+
+at::ScalarType stored_together(const Launch& launch, at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.dtype() != tensors[0].dtype()) return launch.arguments.compute_type;
+  }
+  return launch.stored_as(tensors[0].scalar_type());
+}
+
+at::Tensor packed(Launch& launch, const at::Tensor& tensor, at::ScalarType dtype) {
+  at::Tensor out = launch.empty(tensor.sizes(), dtype);
+  bool copied = false;
+  with_flow_kernels(launch, [&](const auto& kernels) {
+    const std::size_t rank = tensor.dim();
+    if (!kernels.repack || rank < 2 || tensor.scalar_type() != dtype) return;
+    // As many dimensions as will merge count as rows.
+    for (std::size_t split = 0; !copied && split + 1 < rank; ++split) {
+      const Grid grid{tensor.sizes().slice(0, rank - 1), split};
+      const auto strides = grid.strides(tensor, 1);
+      if (!strides || (tensor.stride(-1) != 1 && strides->second != 1)) continue;
+      const Source from{{tensor.const_data_ptr(), strides->first, strides->second},
+                        format_of(dtype),
+                        tensor.stride(-1)};
+      kernels.repack(launch,
+                     {grid.outer(), grid.inner(), tensor.size(-1), from, out.mutable_data_ptr()});
+      copied = true;
+    }
+  });
+  return copied ? out : out.copy_(tensor);
+}
+
+void* stored_gradient(const Launch& launch, Tensors& gradients, int input, at::ScalarType dtype) {
+  if (!launch.wants(input)) return nullptr;
+  gradients[input] = launch.empty(launch.arguments.tensor(input).sizes(), dtype);
+  return gradients[input].mutable_data_ptr();
 }
 
 WideClips::WideClips(const Arguments& arguments, int64_t frame_dim) : frame_dim(frame_dim) {

@@ -38,27 +38,36 @@ class GuidedStepOperator final : public Operator {
     return {{c10::SymDimVector(z.sym_sizes()), arguments.result_type}};
   }
 
+  bool writes_halves() const override { return true; }
+
   void forward(Launch& launch, Tensors& outputs) const override {
     if (outputs[0].numel() == 0) return;
+    const at::TensorList inputs = launch.arguments.call.inputs.slice(0, kInputs);
+    const Samples z(launch, inputs[kZ], stored_together(launch, inputs));
+    const Samples v(launch, inputs.slice(kCond), stored_together(launch, inputs.slice(kCond)));
     with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      kernels.guided_step(launch, problem<T>(launch), outputs[0].mutable_data_ptr<T>());
+      kernels.guided_step(launch, problem<T>(launch, z[0], v), destination(outputs[0]));
     });
   }
 
   void backward(Launch& launch, const at::Tensor& upstream, at::TensorList /*saved*/,
                 Tensors& gradients) const override {
+    const at::TensorList inputs = launch.arguments.call.inputs.slice(0, kInputs);
+    const at::ScalarType z_type = stored_together(launch, inputs);
+    const at::ScalarType v_type = stored_together(launch, inputs.slice(kCond));
+    const Samples v(launch, inputs.slice(kCond), v_type);
+    const Samples given(launch, upstream,
+                        upstream.scalar_type() == z_type ? z_type : launch.arguments.compute_type);
     with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      const auto of_tensor = [&](int k) {
-        return launch.gradient<T>(gradients, k, upstream.sizes());
-      };
       const auto of_scalar = [&](std::size_t k) {
         return launch.gradient<T>(gradients, launch.arguments.scalar_input(k),
                                   {upstream.size(0), 1});
       };
-      kernels.guided_step_backward(
-          launch, problem<T>(launch),
-          {launch.contiguous<T>(upstream), of_tensor(kZ), of_tensor(kCond), of_tensor(kUncond),
-           of_scalar(kDt), of_scalar(kGuidance), of_scalar(kRescale)});
+      kernels.guided_step_backward(launch, problem<T>(launch, {{}, format_of(z_type)}, v),
+                                   {given[0], stored_gradient(launch, gradients, kZ, z_type),
+                                    stored_gradient(launch, gradients, kCond, v_type),
+                                    stored_gradient(launch, gradients, kUncond, v_type),
+                                    of_scalar(kDt), of_scalar(kGuidance), of_scalar(kRescale)});
     });
   }
 
@@ -82,7 +91,7 @@ class GuidedStepOperator final : public Operator {
 
  private:
   template <class T>
-  static GuidedStep<T> problem(Launch& launch) {
+  static GuidedStep<T> problem(Launch& launch, const Source& state, const Samples& velocities) {
     const Arguments& arguments = launch.arguments;
     const at::Tensor& z = arguments.tensor(kZ);
     const Grid samples{z.sizes().slice(0, 1)};
@@ -91,23 +100,26 @@ class GuidedStepOperator final : public Operator {
                rescale.constant);
     return {z.size(0),
             z.numel() / z.size(0),
-            launch.contiguous<T>(z),
-            launch.contiguous<T>(arguments.tensor(kCond)),
-            launch.contiguous<T>(arguments.tensor(kUncond)),
+            state,
+            velocities[0],
+            velocities[1],
             launch.scalar<T>(kDt, samples),
             launch.scalar<T>(kGuidance, samples),
             rescale};
   }
 };
 
-// (kStepMeasures, T, B) for a whole path, where the chord is the last "step"; or the same with
-// T = 1 for a window of three states. The setting says whether norms are the RMS over points.
+// (kStepMeasures, T, B) for a whole path, where the chord is the last "step"; the same with T = 1
+// for a window of three states; or (B,) for the length alone of one step. The setting says whether
+// norms are the RMS over points.
 class PathOperator final : public Operator {
-  enum Window { kTo, kFrom, kBefore, kStates };
+  enum Window { kTo, kFrom, kBefore };
 
  public:
-  PathOperator(bool whole, bool masked)
-      : Operator(with_lengths(make_signature(whole), masked)), whole_(whole) {}
+  enum Kind { kWhole = 1, kPair = 2, kWindow = 3 };  // by the number of tensors
+
+  PathOperator(Kind kind, bool masked)
+      : Operator(with_lengths(make_signature(kind), masked)), kind_(kind), whole_(kind == kWhole) {}
 
   Outputs describe(const Arguments& arguments) const override {
     const c10::SymIntArrayRef sizes = arguments.tensor(0).sym_sizes();
@@ -116,8 +128,9 @@ class PathOperator final : public Operator {
     LF_REQUIRE(ValueError, arguments, fits, arguments.name(0), " must have shape (",
                whole_ ? "T, " : "", is_rms(arguments) ? "B, frames, ..., xyz" : "B, ...",
                "), of which only B may be 0, got shape ", sizes);
-    if (!whole_) require_same_shapes(arguments, kStates);
+    require_same_shapes(arguments, kind_);
     require_lengths(arguments, sizes.slice(batch_dim(), 1), batch_dim() + 1);
+    if (kind_ == kPair) return {{{sizes[0]}, arguments.compute_type}};
     return {{{int64_t{kStepMeasures}, whole_ ? sizes[0] : 1, sizes[batch_dim()]},
              arguments.compute_type}};
   }
@@ -125,18 +138,21 @@ class PathOperator final : public Operator {
   void forward(Launch& launch, Tensors& outputs) const override {
     if (outputs[0].numel() == 0) return;
     const Arguments& arguments = launch.arguments;
+    const at::TensorList inputs = arguments.call.inputs.slice(0, kind_);
+    const Samples states(launch, inputs, stored_together(launch, inputs), batch_dim(),
+                         batch_dim() + 1, Samples::kByRowsOrColumns);
+    const Clips clips = clips_of(launch, batch_dim(), batch_dim() + 1);
+    const int64_t point_size = is_rms(arguments) ? inputs[0].size(-1) : 0;
     with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      const auto data = [&](int k) { return launch.contiguous<T>(arguments.tensor(k)); };
-      PathSteps<T> path{clips_of(launch, batch_dim(), batch_dim() + 1),
-                        is_rms(arguments) ? arguments.tensor(0).size(-1) : 0, outputs[0].size(1)};
-      if (whole_) {
-        path.states = data(0);
+      T* out = outputs[0].mutable_data_ptr<T>();
+      if (kind_ == kPair) {
+        kernels.distance(launch, {clips, point_size, false, states[kTo], states[kFrom]}, out);
+      } else if (whole_) {
+        kernels.path_steps(launch, {clips, point_size, inputs[0].size(0), states[0]}, out);
       } else {
-        path.before = data(kBefore);
-        path.from = data(kFrom);
-        path.to = data(kTo);
+        kernels.path_steps(
+            launch, {clips, point_size, 1, {}, states[kBefore], states[kFrom], states[kTo]}, out);
       }
-      kernels.path_steps(launch, path, outputs[0].mutable_data_ptr<T>());
     });
   }
 
@@ -147,7 +163,8 @@ class PathOperator final : public Operator {
 
   Tensors composite(const Arguments& arguments) const override {
     const WideClips clips(arguments, batch_dim() + 1);
-    const at::Tensor states = clips.masked(arguments.tensor(0));
+    const auto given = [&](int k) { return clips.masked(arguments.tensor(k).detach()); };
+    const at::Tensor states = given(0);
     at::Tensor step;
     at::Tensor previous;
     if (whole_) {
@@ -157,9 +174,9 @@ class PathOperator final : public Operator {
       step = at::cat({steps, states.slice(0, -1) - first});
       previous = at::cat({at::cat({none, steps}).slice(0, 0, -1), none});
     } else {
-      const at::Tensor from = clips.masked(arguments.tensor(kFrom));
+      const at::Tensor from = given(kFrom);
       step = (states - from).unsqueeze(0);
-      previous = (from - clips.masked(arguments.tensor(kBefore))).unsqueeze(0);
+      previous = (from - (kind_ == kWindow ? given(kBefore) : from)).unsqueeze(0);
     }
     const auto dot = [](const at::Tensor& a, const at::Tensor& b) { return (a * b).sum({-2, -1}); };
     const at::Tensor change = step - previous;
@@ -170,12 +187,14 @@ class PathOperator final : public Operator {
     const at::Tensor points =
         is_rms(arguments) ? clips.lengths * (states.sym_size(-1) / arguments.tensor(0).sym_size(-1))
                           : one;
+    if (kind_ == kPair) return {(bb / points).sqrt().squeeze(0)};
     return {at::stack({(bb / points).sqrt(), turn * one, (dd / points).sqrt()})};
   }
 
  private:
-  static Signature make_signature(bool whole) {
-    if (whole) return {"path_stats", {{"states", Role::kValues}}, {}, 1};
+  static Signature make_signature(Kind kind) {
+    if (kind == kWhole) return {"path_stats", {{"states", Role::kValues}}, {}, 1};
+    if (kind == kPair) return {"distance", {{"a", Role::kValues}, {"b", Role::kValues}}, {}, 1};
     return {"PathTracker",
             {{"state", Role::kValues},
              {"the last state", Role::kValues},
@@ -187,6 +206,7 @@ class PathOperator final : public Operator {
   static bool is_rms(const Arguments& arguments) { return arguments.setting(0) != 0; }
   int64_t batch_dim() const { return whole_ ? 1 : 0; }
 
+  Kind kind_;
   bool whole_;
 };
 
@@ -195,8 +215,9 @@ class PathOperator final : public Operator {
 void add_flow_operators(Operators& operators) {
   operators.push_back(std::make_unique<GuidedStepOperator>());
   for (const bool masked : {false, true}) {
-    operators.push_back(std::make_unique<PathOperator>(true, masked));
-    operators.push_back(std::make_unique<PathOperator>(false, masked));
+    for (const auto kind : {PathOperator::kWhole, PathOperator::kPair, PathOperator::kWindow}) {
+      operators.push_back(std::make_unique<PathOperator>(kind, masked));
+    }
   }
 }
 

@@ -51,7 +51,8 @@ class RecoverOperator final : public Operator {
   void forward(Launch& launch, Tensors& outputs) const override {
     if (outputs[0].numel() == 0) return;
     with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      kernels.recover(launch, problem<T>(launch), outputs[1].mutable_data_ptr<T>(),
+      const at::Tensor data = used_features(launch);
+      kernels.recover(launch, problem<T>(launch, data), outputs[1].mutable_data_ptr<T>(),
                       outputs[0].mutable_data_ptr<T>());
     });
   }
@@ -62,7 +63,8 @@ class RecoverOperator final : public Operator {
     const bool learns_statistics = normalised_ && (launch.wants(kMean) || launch.wants(kStd));
     const at::Tensor found = launch.empty(arguments.tensor(kData).sizes(), arguments.compute_type);
     with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      const Motion<T> motion = problem<T>(launch);
+      const at::Tensor data = used_features(launch);
+      const Motion<T> motion = problem<T>(launch, data);
       kernels.recover_backward(
           launch, motion,
           {launch.contiguous<T>(upstream), launch.contiguous<T>(saved[0]),
@@ -110,15 +112,26 @@ class RecoverOperator final : public Operator {
     return arguments.setting(kReverseYaw) != 0 ? -1 : 1;
   }
 
+  // Only those that place the joints are copied, if any are.
+  static at::Tensor used_features(Launch& launch) {
+    const at::Tensor& data = launch.arguments.tensor(kData);
+    if (data.stride(-1) == 1 && data.scalar_type() == launch.arguments.compute_type) return data;
+    const at::Tensor used =
+        data.narrow(-1, 0, kFirstJoint + 3 * (launch.arguments.setting(kJoints) - 1));
+    return packed(launch, used, launch.stored_as(data.scalar_type()));
+  }
+
   template <class T>
-  Motion<T> problem(Launch& launch) const {
+  Motion<T> problem(Launch& launch, const at::Tensor& data) const {
     const Arguments& arguments = launch.arguments;
-    const at::Tensor& data = arguments.tensor(kData);
     const std::size_t rank = data.dim();
     const Grid grid{data.sizes().slice(0, rank - 1), rank - 2};
-    Motion<T> motion{grid.outer(),        grid.inner(),
-                     data.size(-1),       arguments.setting(kJoints),
-                     yaw_sign(arguments), launch.strided<T>(data, grid)};
+    Motion<T> motion{grid.outer(),
+                     grid.inner(),
+                     arguments.tensor(kData).size(-1),
+                     arguments.setting(kJoints),
+                     yaw_sign(arguments),
+                     launch.strided<T>(data, grid)};
     if (normalised_) {
       motion.mean = launch.contiguous<T>(arguments.tensor(kMean));
       motion.std = launch.contiguous<T>(arguments.tensor(kStd));
@@ -154,20 +167,20 @@ class JointErrorOperator final : public Operator {
 
   void forward(Launch& launch, Tensors& outputs) const override {
     if (outputs[0].numel() == 0) return;
-    with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      kernels.joint_error(launch, problem<T>(launch), outputs[0].mutable_data_ptr<T>());
+    with_problem(launch, [&]<class T>(const FlowKernels<T>& kernels, const Distance& problem,
+                                      at::ScalarType /*stored*/) {
+      kernels.distance(launch, problem, outputs[0].mutable_data_ptr<T>());
     });
   }
 
   void backward(Launch& launch, const at::Tensor& upstream, at::TensorList /*saved*/,
                 Tensors& gradients) const override {
-    const Arguments& arguments = launch.arguments;
-    gradients[kJoints] = launch.empty(arguments.tensor(kJoints).sizes(), arguments.compute_type);
-    with_flow_kernels(launch, [&]<class T>(const FlowKernels<T>& kernels) {
-      kernels.joint_error_backward(launch, problem<T>(launch), launch.contiguous<T>(upstream),
-                                   gradients[kJoints].mutable_data_ptr<T>());
+    with_problem(launch, [&]<class T>(const FlowKernels<T>& kernels, const Distance& problem,
+                                      at::ScalarType stored) {
+      kernels.distance_backward(launch, problem, launch.contiguous<T>(upstream),
+                                stored_gradient(launch, gradients, kJoints, stored),
+                                stored_gradient(launch, gradients, kTarget, stored));
     });
-    if (launch.wants(kTarget)) gradients[kTarget] = -gradients[kJoints];
   }
 
   Tensors composite(const Arguments& arguments) const override {
@@ -186,12 +199,14 @@ class JointErrorOperator final : public Operator {
     return arguments.tensor(kJoints).dim() - 3;
   }
 
-  template <class T>
-  JointError<T> problem(Launch& launch) const {
-    const Arguments& arguments = launch.arguments;
-    return {clips_of(launch, 0, frame_dim(arguments)), rms_,
-            launch.contiguous<T>(arguments.tensor(kJoints)),
-            launch.contiguous<T>(arguments.tensor(kTarget))};
+  template <class F>
+  void with_problem(Launch& launch, const F& body) const {
+    const at::TensorList inputs = launch.arguments.call.inputs.slice(0, kInputs);
+    const int64_t frames = frame_dim(launch.arguments);
+    const at::ScalarType stored = stored_together(launch, inputs);
+    const Samples joints(launch, inputs, stored, 0, frames);
+    const Distance problem{clips_of(launch, 0, frames), 3, !rms_, joints[kJoints], joints[kTarget]};
+    with_flow_kernels(launch, [&](const auto& kernels) { body(kernels, problem, stored); });
   }
 
   bool rms_;

@@ -5,14 +5,15 @@
 
 namespace lf {
 
-// Tensors are contiguous, (batch, size).
+// Samples lie `inner_stride` apart in a Source. The velocities share a format. If that is 16-bit, z
+// may have it too, and if z does, so may the result. A gradient has the format of its tensor.
 template <class T>
 struct GuidedStep {
   int64_t batch = 0;
   int64_t size = 0;
-  const T* z = nullptr;
-  const T* cond = nullptr;
-  const T* uncond = nullptr;
+  Source z;  // the backward pass reads only its format
+  Source cond;
+  Source uncond;
   Scalar<T> dt;        // one per sample
   Scalar<T> guidance;  // one per sample
   Scalar<T> rescale;
@@ -21,16 +22,17 @@ struct GuidedStep {
 // A null output is not wanted. The scalars' gradients have one entry per sample.
 template <class T>
 struct GuidedGradients {
-  const T* upstream = nullptr;
-  T* z = nullptr;
-  T* cond = nullptr;
-  T* uncond = nullptr;
+  Source upstream;
+  void* z = nullptr;
+  void* cond = nullptr;
+  void* uncond = nullptr;
   T* dt = nullptr;
   T* guidance = nullptr;
   T* rescale = nullptr;
 };
 
-// Contiguous clips of shape (batch, frames, frame_size). Frames past a clip's length are not read.
+// Clips of shape (batch, frames, frame_size). Frames past a clip's length are not read. The Sources
+// of one problem share their format and element_stride, which is 1 if there are lengths.
 struct Clips {
   int64_t batch = 0;
   int64_t frames = 0;
@@ -41,23 +43,32 @@ struct Clips {
 enum StepMeasure { kLength, kTurn, kAcceleration, kStepMeasures };
 
 // The steps of a whole path and then its chord; or, when `states` is null, one step.
-template <class T>
 struct PathSteps {
   Clips clips;
   int64_t point_size = 0;  // when set, norms are the RMS over points of this many components
   int64_t count = 1;
-  const T* states = nullptr;  // `count` batches of clips
-  const T* before = nullptr;
-  const T* from = nullptr;
-  const T* to = nullptr;
+  Source states = {};  // `count` batches of clips
+  Source before = {};
+  Source from = {};
+  Source to = {};
 };
 
-template <class T>
-struct JointError {
+// One distance between each clip of `a` and of `b`.
+struct Distance {
   Clips clips;
-  bool rms = false;  // or else the mean distance
-  const T* joints = nullptr;
-  const T* target = nullptr;
+  int64_t point_size = 0;  // as in PathSteps
+  bool mean = false;       // of the distances between points, of size 3, in place of their RMS
+  Source a;
+  Source b;
+};
+
+// A copy of (outer, rows, columns), where either element_stride or inner_stride is 1.
+struct Repack {
+  int64_t outer = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Source from;
+  void* to = nullptr;  // contiguous, in the same format
 };
 
 // A frame's features: half the yaw rate, the root's velocity and height, then the other joints.
@@ -88,16 +99,18 @@ struct MotionGradients {
 // Callers leave out empty problems.
 template <class T>
 struct FlowKernels {
-  void (*guided_step)(Context&, const GuidedStep<T>&, T* out);
+  void (*guided_step)(Context&, const GuidedStep<T>&, Destination out);
   void (*guided_step_backward)(Context&, const GuidedStep<T>&, const GuidedGradients<T>&);
   // out: (kStepMeasures, count, batch)
-  void (*path_steps)(Context&, const PathSteps<T>&, T* out);
-  void (*joint_error)(Context&, const JointError<T>&, T* out);
-  // The gradient of `joints`, which is minus that of `target`.
-  void (*joint_error_backward)(Context&, const JointError<T>&, const T* upstream, T* gradient);
+  void (*path_steps)(Context&, const PathSteps&, T* out);
+  void (*distance)(Context&, const Distance&, T* out);
+  // For adjacent elements. The gradients are contiguous, in the format of the clips, or null.
+  void (*distance_backward)(Context&, const Distance&, const T* upstream, void* of_a, void* of_b);
   // poses: (batch, kPosePlanes, frames); out: (batch, frames, joints, 3)
   void (*recover)(Context&, const Motion<T>&, T* poses, T* out);
   void (*recover_backward)(Context&, const Motion<T>&, const MotionGradients<T>&);
+  // Null where PyTorch's copy is as fast.
+  void (*repack)(Context&, const Repack&);
 };
 
 struct FlowBackend {

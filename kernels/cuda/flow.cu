@@ -2,6 +2,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/cuda/collectives.cuh"
+#include "kernels/cuda/halves.cuh"
 #include "kernels/flow/driver.h"
 
 namespace lf::inline LF_TARGET {
@@ -9,12 +10,26 @@ namespace lf::inline LF_TARGET {
 // A batch often has fewer rows than the GPU has multiprocessors, so a row gets many threads.
 inline constexpr int kRowThreads = 512;
 
+template <class Half>
+__device__ float widened(Half value) {
+  const auto bits = static_cast<std::uint16_t>(value);
+  if constexpr (std::is_same_v<Half, Bfloat16>) {
+    return __uint_as_float(unsigned{bits} << 16);
+  } else {
+    return __half2float(__ushort_as_half(bits));
+  }
+}
+
 // Each collective ends with a barrier, which frees its shared memory for the next one.
 struct BlockTeam {
   template <class P>
   using Number = P;
 
   static __device__ bool leads() { return thread_index() == 0; }
+  template <class T>
+  static LF_JOB double first(const T* row) {
+    return Element<double>{0}.load(row);
+  }
 
   template <class P, class F>
   static LF_JOB void each(int64_t count, const F& body) {
@@ -90,8 +105,41 @@ __global__ void __launch_bounds__(kBlock, 1) run_frames(Job job, int64_t inner, 
   if (frame < count) job(WarpTeam{}, frame / inner, frame % inner);
 }
 
+// A block takes one piece and chunk of a clip.
+template <class Measure>
+struct SumChunk {
+  ClipSums<Measure> sums;
+
+  LF_JOB void operator()(const BlockTeam& team, int64_t clip, int64_t task) const {
+    const int64_t piece = task % sums.measure.pieces();
+    const int64_t chunk = task / sums.measure.pieces();
+    const Span span = sums.span(clip, chunk);
+    const auto terms = sums.measure.terms(clip, piece);
+    const auto totals = team.sum<Measure::kTerms>(span.count, [&](const Element<double>& at) {
+      return terms(Element<double>{span.first + at.index});
+    });
+    if (team.leads()) sums.write(Element<double>{clip}, piece, chunk, totals);
+  }
+};
+
+// A thread takes one piece of a short clip.
+template <class Measure>
+__global__ void __launch_bounds__(kBlock, 1) sum_short_clips(ClipSums<Measure> sums) {
+  const int64_t task = int64_t{blockIdx.x} * kBlock + thread_index();
+  const int64_t clip = task % sums.clips.batch;
+  const int64_t piece = task / sums.clips.batch;
+  if (piece >= sums.measure.pieces()) return;
+  const auto terms = sums.measure.terms(clip, piece);
+  const int64_t count = sums.span(clip, 0).count;
+  Terms<double, Measure::kTerms> totals{};
+  for (int64_t index = 0; index < count; ++index) totals = totals + terms(Element<double>{index});
+  sums.write(Element<double>{clip}, piece, 0, totals);
+}
+
 struct FlowEngine {
   static constexpr int64_t kPiece = int64_t{4} * kRowThreads;
+  static constexpr int64_t kChunk = int64_t{32} * kRowThreads;
+  static constexpr bool kHalves = true;
 
   template <class Job>
   static void rows(Context& context, int64_t outer, int64_t inner, int64_t /*work*/,
@@ -104,6 +152,16 @@ struct FlowEngine {
                      const Job& job) {
     launch(context, run_frames<Job>, blocks_for(outer * inner, kWarpsPerBlock), kBlock, job, inner,
            outer * inner);
+  }
+
+  template <class Measure>
+  static void sums(Context& context, const ClipSums<Measure>& sums) {
+    const int64_t tasks = sums.chunks * sums.measure.pieces();
+    if (sums.chunk_size > kWarp) {
+      return rows(context, sums.clips.batch, tasks, 0, SumChunk<Measure>{sums});
+    }
+    launch(context, sum_short_clips<Measure>, blocks_for(sums.clips.batch * tasks, kBlock), kBlock,
+           sums);
   }
 };
 

@@ -1,4 +1,4 @@
-// Masked distances between clips: the steps of a path, and the error of joints.
+// Masked distances between clips, as Measures (see clip_sums.h). S is the type that is stored.
 #pragma once
 
 #include "kernels/flow/team.h"
@@ -6,147 +6,180 @@
 
 namespace lf::inline LF_TARGET {
 
-// A run of one clip's steps, which share the loads of their states; the last job takes the chord.
+// What the sums of the cursor's clips are divided by; NaN for a length out of range.
+template <class At>
+LF_JOB auto points_at(const At& at, const Clips& clips, int64_t point_size) {
+  const auto frame_points = static_cast<double>(clips.frame_size / most(point_size, 1));
+  using N = decltype(at.load(&frame_points));
+  if (!clips.lengths)
+    return N(point_size > 0 ? frame_points * static_cast<double>(clips.frames) : 1);
+  const N frames = at.of_index([&](int64_t clip) { return valid_frames(clips, clip); });
+  return choose(frames <= N(0), N(NAN), point_size > 0 ? frames * frame_points : N(1));
+}
+
+// A piece is a run of steps, which share the loads of their states; the last piece is the chord.
 // The sums are in double: where the speed changes, float would invent turns of 3e-4 rad.
-template <class T>
+template <class T, class S, int Run>
 struct MeasureSteps {
-  static constexpr int kRun = 4;
-  PathSteps<T> path;
+  static constexpr int kTerms = 3 * Run;
+  static constexpr int kWidth = 1;
+  PathSteps path;
   T* out;
 
-  LF_FN int64_t jobs() const { return ceil_div(path.count - 1, kRun) + 1; }
+  LF_FN int64_t pieces() const { return ceil_div(path.count - 1, Run) + 1; }
 
-  template <class Team>
-  LF_JOB void operator()(const Team& team, int64_t clip, int64_t job) const {
-    const int64_t last = path.count - 1;
-    const int64_t clip_size = path.clips.frames * path.clips.frame_size;
-    const auto state = [&](const T* given, int64_t index) {
-      const int64_t batches = least(most(index, 0), last) * path.clips.batch;
-      return (path.states ? path.states + batches * clip_size : given) + clip * clip_size;
-    };
-    if (job == jobs() - 1) {
-      const T* window[] = {state(path.before, 0), state(path.from, 0), state(path.to, last)};
-      return measure<1>(team, window, clip, last, last + 1);
+  // Step k of a piece leads from its state k + 1 to its state k + 2.
+  LF_FN const S* state(int64_t clip, int64_t piece, int k) const {
+    if constexpr (Run == 1) {
+      return sample_at<S>(k == 0 ? path.before : k == 1 ? path.from : path.to, clip);
+    } else {
+      const int64_t last = path.count - 1;
+      const int64_t index = piece == pieces() - 1 ? (k < 2 ? 0 : last) : piece * Run + k - 1;
+      return sample_at<S>(path.states, clip, least(most(index, 0), last));
     }
-    const T* window[kRun + 2];
-    LF_UNROLL
-    for (int k = 0; k < kRun + 2; ++k) window[k] = state(path.from, job * kRun + k - 1);
-    measure<kRun>(team, window, clip, job * kRun, last);
   }
 
-  // Step `first + k` leads from window[k + 1] to window[k + 2]; those before `end` are written.
-  template <int Steps, class Team>
-  LF_JOB void measure(const Team& team, const T* const* window, int64_t clip, int64_t first,
-                      int64_t end) const {
-    using N = typename Team::template Number<double>;
-    const int64_t size = valid_size(path.clips, clip);
-    const auto sums = team.template sum<3 * Steps>(size, [&](const auto& at) {
-      Terms<N, 3 * Steps> terms;
+  LF_JOB auto terms(int64_t clip, int64_t piece) const {
+    Terms<const S*, Run + 2> window;
+    LF_UNROLL
+    for (int k = 0; k < Run + 2; ++k) window.term[k] = state(clip, piece, k);
+    return [window](const auto& at) {
+      using N = decltype(at.load(window[0]));
+      Terms<N, kTerms> terms;
       N from = at.load(window[1]);
       N a = from - at.load(window[0]);
       LF_UNROLL
-      for (int k = 0; k < Steps; ++k) {
+      for (int k = 0; k < Run; ++k) {
         at.prefetch(window[k + 2]);
         const N to = at.load(window[k + 2]);
         const N b = to - from;
         const N d = b - a;
         terms.term[k] = b * b;
-        terms.term[Steps + k] = d * d;
-        terms.term[2 * Steps + k] = b * d;
+        terms.term[Run + k] = d * d;
+        terms.term[2 * Run + k] = b * d;
         from = to;
         a = b;
       }
       return terms;
-    });
-    if (!team.leads()) return;
+    };
+  }
 
-    const int64_t points = path.point_size > 0 ? size / path.point_size : 1;
+  template <class At, class N>
+  LF_JOB void write(const At& at, int64_t piece, const Terms<N, kTerms>& sums) const {
+    const bool chord = piece == pieces() - 1;
+    const int64_t first = chord ? path.count - 1 : piece * Run;
+    const int64_t steps = chord ? 1 : path.count - 1 - first;
+    const N points = points_at(at, path.clips, path.point_size);
     LF_UNROLL
-    for (int k = 0; k < Steps; ++k) {
-      const auto write = [&](StepMeasure which, double value) {
-        out[(which * path.count + first + k) * path.clips.batch + clip] =
-            size > 0 ? static_cast<T>(value) : T(NAN);
+    for (int k = 0; k < Run; ++k) {
+      const auto store = [&](StepMeasure which, const N& value) {
+        at.store(value, out + (which * path.count + first + k) * path.clips.batch);
       };
-      if (first + k >= end) continue;
-      write(kLength, sqrt(sums[k] / static_cast<double>(points)));
-      write(kTurn, turn_angle(sums[k], sums[Steps + k], sums[2 * Steps + k]));
-      write(kAcceleration, sqrt(sums[Steps + k] / static_cast<double>(points)));
+      if (k >= steps) continue;
+      store(kLength, sqrt(sums[k] / points));
+      store(kTurn, turn_angle(sums[k], sums[Run + k], sums[2 * Run + k]) + 0 * points);
+      store(kAcceleration, sqrt(sums[Run + k] / points));
     }
   }
 };
 
-template <class T>
-struct ClipError {
-  bool rms;
-  int64_t first;
-  int64_t points;
-  const T* joints;
-  const T* target;
-
-  LF_FN ClipError(const JointError<T>& error, int64_t clip)
-      : rms(error.rms),
-        first(clip * error.clips.frames * error.clips.frame_size),
-        points(valid_size(error.clips, clip) / 3),
-        joints(error.joints + first),
-        target(error.target + first) {}
-
-  template <class At>
-  LF_JOB auto gap(const At& at, int axis) const {
-    return at.load(joints + axis, 3) - at.load(target + axis, 3);
-  }
-  template <class At>
-  LF_JOB auto squared_distance(const At& at) const {
-    const auto x = gap(at, 0);
-    const auto y = gap(at, 1);
-    const auto z = gap(at, 2);
-    return x * x + y * y + z * z;
-  }
-
-  template <class Team>
-  LF_JOB double value(const Team& team) const {
-    using N = typename Team::template Number<double>;
-    const auto sums = team.template sum<1>(points, [&](const auto& at) {
-      const N squared = squared_distance(at);
-      return Terms<N, 1>{{rms ? squared : sqrt(squared)}};
-    });
-    const double mean = sums[0] / static_cast<double>(points);
-    return rms ? sqrt(mean) : mean;
-  }
-};
-
-template <class T>
-struct JointErrorForward {
-  JointError<T> error;
+// A sum of squares runs over elements, and a mean of distances over points.
+template <class T, class S, bool Mean>
+struct MeasureDistance {
+  static constexpr int kTerms = 1;
+  static constexpr int kWidth = Mean ? 3 : 1;
+  Distance problem;
   T* out;
 
-  template <class Team>
-  LF_JOB void operator()(const Team& team, int64_t clip, int64_t /*piece*/) const {
-    const double value = ClipError<T>(error, clip).value(team);
-    if (team.leads()) out[clip] = static_cast<T>(value);
+  struct Gaps {
+    const S* a;
+    const S* b;
+
+    template <class At>
+    LF_JOB auto of_elements(const At& at) const {
+      return at.load(a) - at.load(b);
+    }
+    template <class At>
+    LF_JOB auto of_points(const At& at) const {
+      return Terms<decltype(at.load(a)), 3>{
+          {of_elements(at.part(0)), of_elements(at.part(1)), of_elements(at.part(2))}};
+    }
+    template <class At, class N>
+    static LF_JOB N length(const At& at, const Terms<N, 3>& gap) {
+      return sqrt(at.join({{gap[0] * gap[0], gap[1] * gap[1], gap[2] * gap[2]}}));
+    }
+    template <class At>
+    LF_JOB auto operator()(const At& at) const {
+      using N = decltype(at.load(a));
+      if constexpr (Mean) {
+        return Terms<N, 1>{{length(at, of_points(at))}};
+      } else {
+        const N gap = of_elements(at);
+        return Terms<N, 1>{{gap * gap}};
+      }
+    }
+  };
+
+  static LF_FN int64_t pieces() { return 1; }
+  LF_FN Gaps terms(int64_t clip, int64_t /*piece*/) const {
+    return {sample_at<S>(problem.a, clip), sample_at<S>(problem.b, clip)};
+  }
+
+  template <class At, class N>
+  LF_JOB N value(const At& at, const Terms<N, 1>& sums) const {
+    const N mean = sums[0] / points_at(at, problem.clips, problem.point_size);
+    return Mean ? mean : sqrt(mean);
+  }
+  template <class At, class N>
+  LF_JOB void write(const At& at, int64_t /*piece*/, const Terms<N, 1>& sums) const {
+    at.store(value(at, sums), out);
   }
 };
 
-template <class T>
-struct JointErrorBackward {
-  JointError<T> error;
+// The mean's gradient takes no sum, so a clip may be cut into pieces.
+template <class T, class S, bool Mean>
+struct DistanceBackward {
+  MeasureDistance<T, S, Mean> measure;
   const T* upstream;
-  T* gradient;
+  S* of_a;
+  S* of_b;
+  int64_t piece_size;  // in elements
 
   template <class Team>
-  LF_JOB void operator()(const Team& team, int64_t clip, int64_t /*piece*/) const {
+  LF_JOB void operator()(const Team& team, int64_t clip, int64_t piece) const {
     using N = typename Team::template Number<double>;
-    const ClipError<T> own(error, clip);
-    const double share = upstream[clip] / static_cast<double>(own.points);
-    const double rms = own.rms ? own.value(team) : 0;
-    T* out = gradient + own.first;
-    team.template each<double>(own.points, [&](const auto& at) {
-      const N norm = own.rms ? N(rms) : sqrt(own.squared_distance(at));
-      const N weight = choose(norm <= N(0), N(0), N(share) / norm);
-      for (int axis = 0; axis < 3; ++axis) at.store(weight * own.gap(at, axis), out + axis, 3);
-    });
-    const double padding = own.points > 0 ? 0.0 : NAN;
-    team.template each<double>(error.clips.frames * error.clips.frame_size - 3 * own.points,
-                               [&](const auto& at) { at.store(N(padding), out + 3 * own.points); });
+    const Clips& clips = measure.problem.clips;
+    const int64_t clip_size = clips.frames * clips.frame_size;
+    const int64_t first = piece * piece_size;
+    const int64_t size = least(piece_size, clip_size - first);
+    const int64_t valid = most(0, least(size, valid_size(clips, clip) - first));
+    auto gaps = measure.terms(clip, 0);
+    gaps.a += first;
+    gaps.b += first;
+    const auto store = [&](const auto& at, const N& value, int64_t skipped = 0) {
+      if (of_a) at.store(value, of_a + clip * clip_size + first + skipped);
+      if (of_b) at.store(-value, of_b + clip * clip_size + first + skipped);
+    };
+
+    const Element<double> own{clip};
+    const double points = points_at(own, clips, measure.problem.point_size);
+    const auto weight = [share = upstream[clip] / points]<class M>(const M& norm) {
+      return choose(norm <= M(0), M(0), M(share) / norm);
+    };
+    if constexpr (Mean) {
+      team.template each<double>(valid / 3, [&](const auto& at) {
+        const Terms<N, 3> gap = gaps.of_points(at);
+        const Terms<N, 3> weights = at.spread(weight(gaps.length(at, gap)));
+        LF_UNROLL
+        for (int k = 0; k < 3; ++k) store(at.part(k), weights[k] * gap[k]);
+      });
+    } else {
+      const N factor(weight(measure.value(own, team.template sum<1>(valid, gaps))));
+      team.template each<double>(valid,
+                                 [&](const auto& at) { store(at, factor * gaps.of_elements(at)); });
+    }
+    team.template each<double>(size - valid,
+                               [&](const auto& at) { store(at, N(0 * points), valid); });
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/entry.h"
+#include "kernels/flow/clip_sums.h"
 #include "kernels/flow/distances.h"
 #include "kernels/flow/guided_step.h"
 #include "kernels/flow/kinematics.h"
@@ -17,12 +18,34 @@ struct FlowDriver {
     return step.rescale.data || step.rescale.constant != 0;
   }
 
-  // A job that takes no sums gets pieces of any size. Samples that share their settings are then
-  // one long row, so that many short ones do not each occupy a team.
+  // Calls body(S{}), where S is the type that `source` holds.
+  template <class F>
+  static void with_stored(const Source& source, const F& body) {
+    if constexpr (Engine::kHalves && sizeof(T) == 4) {
+      if (source.format == Format::kFloat16) return body(Float16{});
+      if (source.format == Format::kBfloat16) return body(Bfloat16{});
+    }
+    body(T{});
+  }
+
+  // Calls body(Z{}, V{}, R{}).
+  template <class F>
+  static void with_guided_types(const GuidedStep<T>& step, Format result, const F& body) {
+    with_stored(step.cond, [&](auto velocity) {
+      if (step.z.format == Format::kNative) return body(T{}, velocity, T{});
+      if (result == Format::kNative) return body(velocity, velocity, T{});
+      body(velocity, velocity, velocity);
+    });
+  }
+
+  // A job that takes no sums gets pieces of any size. Adjacent samples that share their settings
+  // are then one long row, so that many short ones do not each occupy a team.
   template <class Job>
-  static void run_guided(Context& context, Job job, bool sums) {
+  static void run_guided(Context& context, Job job, bool sums, const Source& third) {
     GuidedStep<T>& step = job.step;
-    if (!sums && step.dt.inner_stride == 0 && step.guidance.inner_stride == 0) {
+    const bool adjacent = step.cond.inner_stride == step.size &&
+                          step.uncond.inner_stride == step.size && third.inner_stride == step.size;
+    if (!sums && adjacent && step.dt.inner_stride == 0 && step.guidance.inner_stride == 0) {
       step.size *= step.batch;
       step.batch = 1;
     }
@@ -30,33 +53,71 @@ struct FlowDriver {
     Engine::rows(context, step.batch, ceil_div(step.size, job.piece_size), 3 * job.piece_size, job);
   }
 
-  static void guided_step(Context& context, const GuidedStep<T>& step, T* out) {
-    run_guided(context, GuidedForward<T>{step, rescales(step), out}, rescales(step));
+  static void guided_step(Context& context, const GuidedStep<T>& step, Destination out) {
+    with_guided_types(step, out.format, [&]<class Z, class V, class R>(Z, V, R) {
+      const GuidedForward<T, Z, V, R> job{step, rescales(step), static_cast<R*>(out.data)};
+      run_guided(context, job, job.measures, step.z);
+    });
   }
 
   static void guided_step_backward(Context& context, const GuidedStep<T>& step,
                                    const GuidedGradients<T>& grads) {
     const bool measures = rescales(step) || grads.rescale;
-    run_guided(context, GuidedBackward<T>{step, measures, grads},
-               measures || grads.dt || grads.guidance);
+    with_guided_types(step, grads.upstream.format, [&]<class Z, class V, class R>(Z, V, R) {
+      run_guided(context, GuidedBackward<T, Z, V, R>{step, measures, grads},
+                 measures || grads.dt || grads.guidance, grads.upstream);
+    });
   }
 
-  static int64_t work_of(const Clips& clips) { return 3 * clips.frames * clips.frame_size; }
-
-  static void path_steps(Context& context, const PathSteps<T>& path, T* out) {
-    const MeasureSteps<T> job{path, out};
-    Engine::rows(context, path.clips.batch, job.jobs(), work_of(path.clips), job);
+  template <class Measure>
+  static void sum_clips(Context& context, const Clips& clips, const Source& layout,
+                        const Measure& measure) {
+    const int64_t size = clips.frames * clips.frame_size / Measure::kWidth;
+    const int64_t chunk_size = least(size, Engine::kChunk);
+    ClipSums<Measure> sums{measure, clips, layout.element_stride, chunk_size,
+                           ceil_div(size, chunk_size)};
+    if (sums.chunks == 1) return Engine::sums(context, sums);
+    const int64_t work = sums.chunks * Measure::kTerms * clips.batch;
+    sums.partial = allocate<double>(context, measure.pieces() * work);
+    Engine::sums(context, sums);
+    Engine::rows(context, measure.pieces(), 1, work, sums);
   }
 
-  static void joint_error(Context& context, const JointError<T>& error, T* out) {
-    Engine::rows(context, error.clips.batch, 1, work_of(error.clips),
-                 JointErrorForward<T>{error, out});
+  static void path_steps(Context& context, const PathSteps& path, T* out) {
+    constexpr int kRun = 4;
+    const Source& layout = path.states.data ? path.states : path.to;
+    with_stored(layout, [&]<class S>(S) {
+      if (path.states.data) {
+        sum_clips(context, path.clips, layout, MeasureSteps<T, S, kRun>{path, out});
+      } else {
+        sum_clips(context, path.clips, layout, MeasureSteps<T, S, 1>{path, out});
+      }
+    });
   }
 
-  static void joint_error_backward(Context& context, const JointError<T>& error, const T* upstream,
-                                   T* gradient) {
-    Engine::rows(context, error.clips.batch, 1, work_of(error.clips),
-                 JointErrorBackward<T>{error, upstream, gradient});
+  template <class F>
+  static void with_measure(const Distance& problem, T* out, const F& body) {
+    with_stored(problem.a, [&]<class S>(S) {
+      if (problem.mean) return body(MeasureDistance<T, S, true>{problem, out});
+      body(MeasureDistance<T, S, false>{problem, out});
+    });
+  }
+
+  static void distance(Context& context, const Distance& problem, T* out) {
+    with_measure(problem, out, [&](const auto& measure) {
+      sum_clips(context, problem.clips, problem.a, measure);
+    });
+  }
+
+  static void distance_backward(Context& context, const Distance& problem, const T* upstream,
+                                void* of_a, void* of_b) {
+    const int64_t size = problem.clips.frames * problem.clips.frame_size;
+    const int64_t piece_size = problem.mean ? least(size, 3 * Engine::kPiece) : size;
+    with_measure(problem, nullptr, [&]<class S, bool Mean>(const MeasureDistance<T, S, Mean>& of) {
+      Engine::rows(context, problem.clips.batch, ceil_div(size, piece_size), 4 * piece_size,
+                   DistanceBackward<T, S, Mean>{of, upstream, static_cast<S*>(of_a),
+                                                static_cast<S*>(of_b), piece_size});
+    });
   }
 
   static void recover(Context& context, const Motion<T>& motion, T* poses, T* out) {
@@ -75,9 +136,9 @@ struct FlowDriver {
                  TraceRootBackward<T>{motion, grads, pulls});
   }
 
-  static constexpr FlowKernels<T> kernels() {
-    return {guided_step, guided_step_backward, path_steps, joint_error, joint_error_backward,
-            recover,     recover_backward};
+  static constexpr FlowKernels<T> kernels(void (*repack)(Context&, const Repack&) = nullptr) {
+    return {guided_step, guided_step_backward, path_steps, distance, distance_backward,
+            recover,     recover_backward,     repack};
   }
 };
 

@@ -1,4 +1,5 @@
-// Guidance, the rescale and the Euler update, and their gradients.
+// Guidance, the rescale and the Euler update, and their gradients. Z, V and R are the types in
+// which the state, the velocities and the result are stored.
 #pragma once
 
 #include "kernels/flow/team.h"
@@ -19,21 +20,23 @@ struct Moments {
 };
 
 // A piece of one sample. A job that needs sums over the sample takes it whole.
-template <class T>
+template <class T, class V>
 struct GuidedPiece {
-  int64_t first;
+  int64_t offset;  // in the sample
+  int64_t first;   // in a contiguous result
   int64_t count;
-  const T* cond;
-  const T* uncond;
+  const V* cond;
+  const V* uncond;
   T guidance;
   Moments of_cond;
   Moments of_guided;
 
   LF_FN GuidedPiece(const GuidedStep<T>& step, int64_t piece_size, int64_t sample, int64_t piece)
-      : first(sample * step.size + piece * piece_size),
-        count(least(piece_size, step.size - piece * piece_size)),
-        cond(step.cond + first),
-        uncond(step.uncond + first),
+      : offset(piece * piece_size),
+        first(sample * step.size + offset),
+        count(least(piece_size, step.size - offset)),
+        cond(sample_at<V>(step.cond, sample) + offset),
+        uncond(sample_at<V>(step.uncond, sample) + offset),
         guidance(value_at(step.guidance, 0, sample)) {}
 
   template <class At>
@@ -46,8 +49,8 @@ struct GuidedPiece {
   template <class Team>
   LF_JOB void measure(const Team& team) {
     using N = typename Team::template Number<double>;
-    const double cond_shift = cond[0];
-    const double uncond_shift = uncond[0];
+    const double cond_shift = team.first(cond);
+    const double uncond_shift = team.first(uncond);
     const auto sums = team.template sum<4>(count, [&](const auto& at) {
       const N c = at.load(cond) - cond_shift;
       const N v = guided<N>(c, at.load(uncond) - uncond_shift, N(guidance));
@@ -59,31 +62,31 @@ struct GuidedPiece {
   }
 };
 
-template <class T>
+template <class T, class Z, class V, class R>
 struct GuidedForward {
   GuidedStep<T> step;
   bool measures;
-  T* out;
+  R* out;
   int64_t piece_size = 0;
 
   template <class Team>
   LF_JOB void operator()(const Team& team, int64_t sample, int64_t index) const {
-    GuidedPiece<T> piece(step, piece_size, sample, index);
+    GuidedPiece<T, V> piece(step, piece_size, sample, index);
     T factor = value_at(step.dt, 0, sample);
     if (measures) {
       piece.measure(team);
       factor = static_cast<T>(step_factor<double>(factor, value_at(step.rescale),
                                                   piece.of_cond.spread, piece.of_guided.spread));
     }
-    const T* z = step.z + piece.first;
-    T* next = out + piece.first;
+    const Z* z = sample_at<Z>(step.z, sample) + piece.offset;
+    R* next = out + piece.first;
     team.template each<T>(piece.count, [&](const auto& at) {
       at.store(at.load(z) + factor * piece.velocity(at), next);
     });
   }
 };
 
-template <class T>
+template <class T, class Z, class V, class R>
 struct GuidedBackward {
   GuidedStep<T> step;
   bool measures;
@@ -100,13 +103,15 @@ struct GuidedBackward {
   template <class Team>
   LF_JOB void operator()(const Team& team, int64_t sample, int64_t index) const {
     using N = typename Team::template Number<double>;
-    GuidedPiece<T> piece(step, piece_size, sample, index);
-    const T* upstream = grads.upstream + piece.first;
-    if (measures) piece.measure(team);
-    const Factor factor = step_factor(variable(kDt, value_at(step.dt, 0, sample)),
-                                      variable(kRescale, value_at(step.rescale)),
-                                      variable(kCondSpread, piece.of_cond.spread),
-                                      variable(kGuidedSpread, piece.of_guided.spread));
+    GuidedPiece<T, V> piece(step, piece_size, sample, index);
+    const R* upstream = sample_at<R>(grads.upstream, sample) + piece.offset;
+    Factor factor = variable(kDt, value_at(step.dt, 0, sample));
+    if (measures) {
+      piece.measure(team);
+      factor = step_factor(factor, variable(kRescale, value_at(step.rescale)),
+                           variable(kCondSpread, piece.of_cond.spread),
+                           variable(kGuidedSpread, piece.of_guided.spread));
+    }
 
     double of_factor = 0;
     if (measures || grads.dt) {
@@ -125,12 +130,14 @@ struct GuidedBackward {
     };
 
     team.template each<T>(piece.count, [&](const auto& at) {
+      const auto given = at.load(upstream);
       const auto pulled = of_velocity(at);
       auto of_cond = piece.guidance * pulled;
       if (measures) of_cond = of_cond + cond_pull * (at.load(piece.cond) - cond_mean);
-      if (grads.z) at.store(at.load(upstream), grads.z + piece.first);
-      if (grads.cond) at.store(of_cond, grads.cond + piece.first);
-      if (grads.uncond) at.store((1 - piece.guidance) * pulled, grads.uncond + piece.first);
+      if (grads.z) at.store(given, static_cast<Z*>(grads.z) + piece.first);
+      if (grads.cond) at.store(of_cond, static_cast<V*>(grads.cond) + piece.first);
+      if (grads.uncond)
+        at.store((1 - piece.guidance) * pulled, static_cast<V*>(grads.uncond) + piece.first);
     });
     if (grads.guidance) {
       const double of_guidance = team.template sum<1>(piece.count, [&](const auto& at) {

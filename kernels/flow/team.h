@@ -1,6 +1,7 @@
 // The flow and motion kernels are jobs, written once and run by a team: the lanes of a SIMD
 // register on the CPU, and a block or a warp on the GPU. A team hands its job a cursor `at`, which
 // loads, prefetches and stores the team's current elements as a Team::Number<P> of precision P.
+// They may be stored in 16 bits.
 //
 // Engine::rows(context, outer, inner, work, job) calls job(team, outer index, inner index), with
 //   team.each<P>(count, body)     body(at) for every element
@@ -8,10 +9,15 @@
 //   team.in_order(count, body)    body(at) on one tile after another, in double; it may call
 //   team.scan(value, carry)       the inclusive running sum
 //   team.leads()                  true for one member
+//   team.first(row)               its first element, as a double
+// A cursor on points reaches their xyz components as three cursors `at.part(k)`. `at.join` adds
+// each point's three values, and `at.spread` turns one value for each point into three.
 //
 // Engine::frames is the same for short rows of xyz triples. Its team has `leads`, and
 //   team.triples<P>(count, body)  where the cursor also has `by_axis` and `partner`
 //   team.total(value)             the sum over the team
+//
+// Engine::sums(context, sums) runs the ClipSums of kernels/flow/clip_sums.h.
 #pragma once
 
 #include "kernels/access.h"
@@ -45,13 +51,30 @@ struct Element {
   bool inside = true;
 
   template <class T>
-  LF_FN P load(const T* row, int64_t stride = 1) const {
-    return inside ? static_cast<P>(row[index * stride]) : P(0);
+  LF_JOB P load(const T* row, int64_t stride = 1) const {
+    if constexpr (Real<T>) {
+      return inside ? static_cast<P>(row[index * stride]) : P(0);
+    } else {
+      return inside ? widened(row[index * stride]) : 0;
+    }
   }
   template <class T>
-  LF_FN void store(P value, T* row, int64_t stride = 1) const {
-    if (inside) row[index * stride] = static_cast<T>(value);
+  LF_JOB void store(P value, T* row, int64_t stride = 1) const {
+    if constexpr (Real<T>) {
+      if (inside) row[index * stride] = static_cast<T>(value);
+    } else {
+      if (inside) store_rounded(static_cast<float>(value), row + index * stride);
+    }
   }
+  template <class F>
+  LF_JOB P of_index(const F& value) const {
+    return static_cast<P>(value(index));
+  }
+
+  LF_FN Element part(int k) const { return {3 * index + k, inside}; }
+  static LF_FN P join(const Terms<P, 3>& parts) { return parts[0] + parts[1] + parts[2]; }
+  static LF_FN Terms<P, 3> spread(P value) { return {{value, value, value}}; }
+
   // A GPU hides latency with other warps.
   template <class T>
   LF_FN void prefetch(const T* /*row*/) const {}
@@ -72,10 +95,18 @@ struct Component : Element<P> {
   }
 };
 
-// The elements in a clip's valid frames. A length out of range gives 0, and its results are NaN.
-LF_FN int64_t valid_size(const Clips& clips, int64_t clip) {
+template <class S>
+LF_FN const S* sample_at(const Source& source, int64_t sample, int64_t outer = 0) {
+  return static_cast<const S*>(source.data) + offset_of(source, outer, sample);
+}
+
+// A length out of range gives 0, and its results are NaN.
+LF_FN int64_t valid_frames(const Clips& clips, int64_t clip) {
   const int64_t length = clips.lengths ? clips.lengths[clip] : clips.frames;
-  return length < 1 || length > clips.frames ? 0 : length * clips.frame_size;
+  return length < 1 || length > clips.frames ? 0 : length;
+}
+LF_FN int64_t valid_size(const Clips& clips, int64_t clip) {
+  return valid_frames(clips, clip) * clips.frame_size;
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -27,7 +27,9 @@ LF_FN N step_factor(const N& dt, const N& rescale, const N& cond_spread, const N
 template <class N>
 LF_FN N turn_angle(const N& bb, const N& dd, const N& bd) {
   const N along = bd / choose(bb <= N(0), N(1), bb);
-  return atan2(root(bb * (dd - along * bd)), bb - bd);
+  const N y = root(bb * (dd - along * bd));
+  const N x = bb - bd;
+  return atan2(y, choose(y + magnitude(x) <= N(0), N(1), x));
 }
 
 }  // namespace lf::inline LF_TARGET

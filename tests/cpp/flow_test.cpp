@@ -36,6 +36,11 @@ void compare_flow(const F& calls) {
 }
 
 template <class T>
+Source samples_of(const std::vector<T>& values, int64_t size, int64_t batch = 0) {
+  return {{values.data(), batch * size, size}};
+}
+
+template <class T>
 void compare_guided_step(int64_t batch, int64_t size, bool per_sample, T rescale) {
   SCOPED_TRACE(testing::Message() << batch << "×" << size << ", rescale " << rescale);
   const std::vector<T> z = random_rows<T>(batch, size);
@@ -43,15 +48,16 @@ void compare_guided_step(int64_t batch, int64_t size, bool per_sample, T rescale
   const std::vector<T> uncond = random_rows<T>(batch, size);
   const std::vector<T> settings = random_rows<T>(batch, 1);
   const Scalar<T> setting{{per_sample ? settings.data() : nullptr, 0, per_sample}, T(2.5)};
-  const GuidedStep<T> step{batch,         size,    z.data(), cond.data(),
-                           uncond.data(), setting, setting,  {{}, rescale}};
+  const GuidedStep<T> step{
+      batch,   size,    samples_of(z, size), samples_of(cond, size), samples_of(uncond, size),
+      setting, setting, {{}, rescale}};
 
   compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
     const auto samples = [&] { return results.add(batch * size); };
-    kernels.guided_step(context, step, samples());
-    kernels.guided_step_backward(context, step, {z.data(), nullptr, samples()});
+    kernels.guided_step(context, step, {samples()});
+    kernels.guided_step_backward(context, step, {step.z, nullptr, samples()});
     kernels.guided_step_backward(context, step,
-                                 {z.data(), samples(), samples(), samples(), results.add(batch),
+                                 {step.z, samples(), samples(), samples(), results.add(batch),
                                   results.add(batch), results.add(batch)});
   });
 }
@@ -76,12 +82,14 @@ void compare_paths(int64_t count, int64_t frame_size, int64_t point_size, const 
   const std::vector<T> window[] = {random_states(1), random_states(1), random_states(1)};
 
   compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
-    kernels.path_steps(context, {clips, point_size, count, states.data()},
+    const auto of = [&](const std::vector<T>& values) {
+      return samples_of(values, clips.frames * frame_size, clips.batch);
+    };
+    kernels.path_steps(context, {clips, point_size, count, of(states)},
                        results.add(kStepMeasures * count * clips.batch));
-    kernels.path_steps(
-        context,
-        {clips, point_size, 1, nullptr, window[0].data(), window[1].data(), window[2].data()},
-        results.add(kStepMeasures * clips.batch));
+    kernels.path_steps(context,
+                       {clips, point_size, 1, {}, of(window[0]), of(window[1]), of(window[2])},
+                       results.add(kStepMeasures * clips.batch));
   });
 }
 
@@ -90,6 +98,7 @@ TYPED_TEST(Flow, PathSteps) {
   compare_paths<TypeParam>(1, 1, 0, nullptr);
   compare_paths<TypeParam>(5, 201, 0, nullptr);
   compare_paths<TypeParam>(6, 21, 3, lengths.data());
+  compare_paths<TypeParam>(2, 21851, 0, lengths.data());  // two chunks on every back end
 }
 
 TYPED_TEST(Flow, JointErrors) {
@@ -104,13 +113,41 @@ TYPED_TEST(Flow, JointErrors) {
       for (const bool rms : {false, true}) {
         const Clips clips{2, kFrames, frame_size,
                           rms == (frame_size == 3) ? lengths.data() : nullptr};
-        const JointError<T> error{clips, rms, joints.data(), target.data()};
-        kernels.joint_error(context, error, results.add(2));
-        kernels.joint_error_backward(context, error, upstream.data(),
-                                     results.add(std::ssize(joints)));
+        const Distance error{clips, 3, !rms, samples_of(joints, kFrames * frame_size),
+                             samples_of(target, kFrames * frame_size)};
+        kernels.distance(context, error, results.add(2));
+        kernels.distance_backward(context, error, upstream.data(), results.add(std::ssize(joints)),
+                                  results.add(std::ssize(joints)));
       }
     });
   }
+}
+
+// Only the CPU reads columns, and copies them.
+TYPED_TEST(Flow, ColumnsGiveWhatTheirCopyGives) {
+  using T = TypeParam;
+  constexpr int64_t kBatch = 19;
+  constexpr int64_t kSize = 259;
+  const std::vector<T> values = random_rows<T>(2 * kSize, kBatch);
+  const Source a{{values.data(), kSize * kBatch, 1}, Format::kNative, kBatch};
+  const Source b{{values.data() + kSize * kBatch, 0, 1}, Format::kNative, kBatch};
+
+  compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
+    std::vector<T> rows(values.size());
+    for (int64_t k = 0; k < std::ssize(rows); ++k) {
+      rows[k] = values[(k / (kBatch * kSize) * kSize + k % kSize) * kBatch + k / kSize % kBatch];
+    }
+    Distance problem{{kBatch, 1, kSize}, 0, false, a, b};
+    if (kernels.repack) {
+      std::vector<T> copy(rows.size());
+      kernels.repack(context, {2, kBatch, kSize, a, copy.data()});
+      EXPECT_EQ(copy, rows);
+    } else {
+      problem.a = samples_of(rows, kSize);
+      problem.b = {{rows.data() + kBatch * kSize, 0, kSize}};
+    }
+    kernels.distance(context, problem, results.add(kBatch));
+  });
 }
 
 // A device cannot check its lengths first.
@@ -126,12 +163,13 @@ TYPED_TEST(Flow, LengthsOutOfRangeGiveNanAndTouchNothingElse) {
       write(out.data());
       EXPECT_TRUE(std::ranges::all_of(out, [](T value) { return std::isnan(value); }));
     };
-    const JointError<T> error{clips, true, values.data(), values.data()};
-    expect_nan(4, [&](T* out) { kernels.joint_error(context, error, out); });
-    expect_nan(24,
-               [&](T* out) { kernels.joint_error_backward(context, error, values.data(), out); });
+    const Distance error{clips, 3, false, samples_of(values, 6), samples_of(values, 6)};
+    expect_nan(4, [&](T* out) { kernels.distance(context, error, out); });
+    expect_nan(24, [&](T* out) {
+      kernels.distance_backward(context, error, values.data(), out, nullptr);
+    });
     expect_nan(4 * int64_t{kStepMeasures}, [&](T* out) {
-      kernels.path_steps(context, {clips, 3, 1, values.data()}, out);
+      kernels.path_steps(context, {clips, 3, 1, error.a}, out);
     });
   });
 }

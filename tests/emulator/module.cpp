@@ -47,10 +47,10 @@ constexpr lf::Kernels<T> strict_kernels() {
 template <auto Table, class T>
 constexpr lf::FlowKernels<T> strict_flow_kernels() {
   using K = lf::FlowKernels<T>;
-  return {strictly<Table, &K::guided_step>,          strictly<Table, &K::guided_step_backward>,
-          strictly<Table, &K::path_steps>,           strictly<Table, &K::joint_error>,
-          strictly<Table, &K::joint_error_backward>, strictly<Table, &K::recover>,
-          strictly<Table, &K::recover_backward>};
+  return {strictly<Table, &K::guided_step>,       strictly<Table, &K::guided_step_backward>,
+          strictly<Table, &K::path_steps>,        strictly<Table, &K::distance>,
+          strictly<Table, &K::distance_backward>, strictly<Table, &K::recover>,
+          strictly<Table, &K::recover_backward>,  nullptr};
 }
 
 constexpr lf::FlowBackend kFlow{strict_flow_kernels<&lf::FlowBackend::f32, float>(),

@@ -45,12 +45,13 @@ def is_guided(guidance: Scalar) -> bool:
 def _per_sample(name: str, value: Scalar) -> Scalar:
     if not isinstance(value, Tensor) or value.dim() == 0:
         return value
-    if value.numel() != value.size(0):
+    shape = value.shape
+    if value.numel() != shape[0]:
         raise ValueError(
             f"guided_step: {name} must be one value, or one per sample with shape (B,) or "
-            f"(B, 1, ...), got shape {list(value.shape)}"
+            f"(B, 1, ...), got shape {list(shape)}"
         )
-    return value.reshape(value.size(0), 1)
+    return value if len(shape) == 2 else value.reshape(shape[0], 1)
 
 
 class Student(nn.Module):

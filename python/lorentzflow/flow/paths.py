@@ -55,12 +55,7 @@ def distance(a: Tensor, b: Tensor, lengths: Lengths = None, *, norm: str = "eucl
     """``(B,)``: the distance between two states of shape ``(B, ...)``, as in :func:`path_stats`."""
     require_batch("distance", "a", a)
     require_batch("distance", "b", b)
-    require_choice("distance", "norm", norm, _NORMS)
-    if a.shape != b.shape:
-        raise ValueError(
-            f"distance: b must have the shape of a, {list(a.shape)}, got {described(b)}"
-        )
-    return _measure("PathTracker", (a, b, b), lengths, norm)[_LENGTH, 0]
+    return _measure("distance", (a, b), lengths, norm)
 
 
 class PathTracker:
@@ -81,7 +76,7 @@ class PathTracker:
     def update(self, state: Tensor, t: Tensor | None = None) -> None:
         """Adds a state of shape ``(B, ...)``. ``t`` is ignored, so this can be a callback."""
         require_batch("PathTracker", "state", state)
-        state = state.detach().clone(memory_format=torch.contiguous_format)
+        state = _held_copy(state.detach(), self._lengths)
         if self._held is None:
             self._lengths = as_lengths(self._lengths, state)
             self._held = (state, state, state)
@@ -124,8 +119,18 @@ def masked_call(
 
 def _measure(op: str, states: tuple[Tensor, ...], lengths: Lengths, norm: str) -> Tensor:
     require_choice(op, "norm", norm, _NORMS)
-    detached = tuple(x.detach() if isinstance(x, Tensor) else x for x in states)
-    return masked_call(op, detached, lengths, (_NORMS.index(norm),))
+    for state in states:
+        if isinstance(state, Tensor) and state.requires_grad:
+            states = tuple(x.detach() for x in states)
+            break
+    return masked_call(op, states, lengths, (_NORMS.index(norm),))
+
+
+def _held_copy(state: Tensor, lengths: Lengths) -> Tensor:
+    """The CPU's kernels read a batch that is stored column by column, so it is not transposed."""
+    if state.dim() == 2 and lengths is None and state.is_cpu:
+        return state.clone()
+    return state.clone(memory_format=torch.contiguous_format)
 
 
 def _summarise(steps: Tensor, chord: Tensor) -> PathStats:

@@ -81,22 +81,24 @@ def sample(
         raise TypeError("sample: cond must be a tuple of the field's extra arguments: cond=(c,)")
     guiding = _guiding_field(field, uncond, guidance)
     count, wide = len(times) - 1, torch.promote_types(z0.dtype, torch.float32)
+    shape, dtype, device = z0.shape, z0.dtype, z0.device
+    batch = shape[:1]
     visited: list[Tensor] = []
 
     def time(index: int) -> Tensor:
-        return torch.full(z0.shape[:1], times[index], dtype=torch.float32, device=z0.device)
+        return torch.full(batch, times[index], dtype=torch.float32, device=device)
 
     def velocities(z: Tensor, index: int) -> tuple[Tensor, Tensor | None]:
-        arguments = (z.to(z0.dtype), time(index), *cond)
-        v_cond = _shaped("field", field(*arguments), z)
-        return v_cond, None if guiding is None else _shaped("uncond", guiding(*arguments), z)
+        arguments = (_cast(z, dtype), time(index), *cond)
+        v_cond = _shaped("field", field(*arguments), shape)
+        return v_cond, None if guiding is None else _shaped("uncond", guiding(*arguments), shape)
 
     def move(z: Tensor, v: tuple[Tensor, Tensor | None], dt: float) -> Tensor:
-        return guided_step(z, *v, dt, guidance, rescale).to(wide)
+        return _cast(guided_step(z, *v, dt, guidance, rescale), wide)
 
     def arrive(z: Tensor, index: int, last: _Progress) -> _Progress:
         if callback is not None and (replaced := callback(z, time(index))) is not None:
-            z = _shaped("callback", replaced, z).to(wide)
+            z = _shaped("callback", replaced, shape).to(wide)
         taken, live = last.steps, last.live
         if stop is not None:
             if index > 0:
@@ -118,12 +120,12 @@ def sample(
     with nullcontext() if enable_grad else without_gradients():
         # A copy, so that a callback which works in place leaves the caller's noise alone.
         z = z0.to(wide, copy=callback is not None or stop is not None)
-        taken = torch.full(z0.shape[:1], count if stop is None else 0, device=z0.device)
+        taken = torch.full(batch, count if stop is None else 0, device=device)
         start = arrive(z, 0, _Progress(z, taken, torch.ones_like(taken, dtype=torch.bool)))
         end = run_steps(advance, start, count, None if stop is None else lambda now: now.live)
         states = visited + [end.z] * (count + 1 - len(visited))
-        trajectory = torch.stack(states).to(z0.dtype) if record else None
-        return Sample(end.z.to(z0.dtype), end.steps, trajectory)
+        trajectory = torch.stack(states).to(dtype) if record else None
+        return Sample(_cast(end.z, dtype), end.steps, trajectory)
 
 
 class GraphedSampler:
@@ -188,10 +190,15 @@ def _guiding_field(field: Field, uncond: Field | None, guidance: Scalar) -> Fiel
     return uncond
 
 
-def _shaped(name: str, result: object, z: Tensor) -> Tensor:
-    if not isinstance(result, Tensor) or result.shape != z.shape:
+def _cast(z: Tensor, dtype: torch.dtype) -> Tensor:
+    """A ``to`` that does nothing still costs a good part of a small step."""
+    return z if z.dtype is dtype else z.to(dtype)
+
+
+def _shaped(name: str, result: object, shape: torch.Size) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != shape:
         raise ValueError(
-            f"sample: {name} must return a tensor of shape {list(z.shape)}, got {described(result)}"
+            f"sample: {name} must return a tensor of shape {list(shape)}, got {described(result)}"
         )
     return result
 

@@ -1,0 +1,61 @@
+// Sums over each clip's elements, in double. A Measure has
+//   kTerms, pieces()           each piece of a clip takes kTerms sums
+//   kWidth                     the elements that one index of a cursor covers
+//   terms(clip, piece)         a function from a cursor on the clip to its Terms
+//   write(at, piece, totals)   the results, where `at` is a cursor on clips
+// so an engine is free to finish many short clips at once, and to share out a long one.
+#pragma once
+
+#include "kernels/flow/team.h"
+
+namespace lf::inline LF_TARGET {
+
+struct Span {
+  int64_t first;
+  int64_t count;
+};
+
+// A long clip is cut into chunks. Run as a job, this adds up their sums and writes the results.
+template <class Measure>
+struct ClipSums {
+  static constexpr int kTerms = Measure::kTerms;
+  Measure measure;
+  Clips clips;
+  int64_t element_stride;
+  int64_t chunk_size;
+  int64_t chunks;
+  double* partial = nullptr;  // (pieces, chunks, kTerms, batch), if there are several chunks
+
+  LF_FN Span span(int64_t clip, int64_t chunk) const {
+    const int64_t first = chunk * chunk_size;
+    return {first, most(0, least(chunk_size, valid_size(clips, clip) / Measure::kWidth - first))};
+  }
+
+  template <class At, class N>
+  LF_JOB void write(const At& at, int64_t piece, int64_t chunk,
+                    const Terms<N, kTerms>& totals) const {
+    if (chunks == 1) return measure.write(at, piece, totals);
+    LF_UNROLL
+    for (int k = 0; k < kTerms; ++k) at.store(totals[k], plane(piece, chunk, k));
+  }
+
+  template <class Team>
+  LF_JOB void operator()(const Team& team, int64_t piece, int64_t /*inner*/) const {
+    team.template each<double>(clips.batch, [&](const auto& at) {
+      Terms<typename Team::template Number<double>, kTerms> totals{};
+      LF_KEEP_LOOP
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        LF_UNROLL
+        for (int k = 0; k < kTerms; ++k)
+          totals.term[k] = totals[k] + at.load(plane(piece, chunk, k));
+      }
+      measure.write(at, piece, totals);
+    });
+  }
+
+  LF_FN double* plane(int64_t piece, int64_t chunk, int k) const {
+    return partial + ((piece * chunks + chunk) * kTerms + k) * clips.batch;
+  }
+};
+
+}  // namespace lf::inline LF_TARGET
