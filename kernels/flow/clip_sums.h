@@ -1,7 +1,7 @@
 // Sums over each clip's elements, in double. A Measure has
 //   kTerms, pieces()           each piece of a clip takes kTerms sums
 //   kWidth                     the elements that one index of a cursor covers
-//   terms(clip, piece)         a function from a cursor on the clip to its Terms
+//   terms(clip, piece)         a function from a cursor on the clip to its Terms; zeros give zeros
 //   write(at, piece, totals)   the results, where `at` is a cursor on clips
 // so an engine is free to finish many short clips at once, and to share out a long one.
 #pragma once

@@ -97,6 +97,8 @@ struct MeasureDistance {
 
     template <class At>
     LF_JOB auto of_elements(const At& at) const {
+      at.prefetch(a);
+      at.prefetch(b);
       return at.load(a) - at.load(b);
     }
     template <class At>

@@ -36,6 +36,13 @@ template <class N, int Count>
 struct Terms {
   N term[Count];
 
+  // The compiler would clear a large `{}` in memory, and not in registers.
+  static LF_FN Terms zeros() {
+    Terms out;
+    LF_UNROLL
+    for (int k = 0; k < Count; ++k) out.term[k] = N(0);
+    return out;
+  }
   LF_FN const N& operator[](int k) const { return term[k]; }
   friend LF_FN Terms operator+(Terms a, const Terms& b) {
     LF_UNROLL

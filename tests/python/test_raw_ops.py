@@ -39,6 +39,9 @@ def call_every_op():
     for lengths in (None, [4, 2]):
         flow.path_stats(clips, lengths)
         flow.distance(*clips[:2], lengths)
+        tracker = flow.PathTracker(lengths)
+        tracker.update(clips[0])
+        tracker.result()
         motion.mpjpe(*clips[:2], lengths)
         motion.rms(*clips[:2], lengths)
     for statistic in (None, torch.rand(8)):

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from lorentzflow._checks import described, require_batch, require_choice
 from lorentzflow._native import call
@@ -119,10 +120,9 @@ def masked_call(
 
 def _measure(op: str, states: tuple[Tensor, ...], lengths: Lengths, norm: str) -> Tensor:
     require_choice(op, "norm", norm, _NORMS)
-    for state in states:
-        if isinstance(state, Tensor) and state.requires_grad:
-            states = tuple(x.detach() for x in states)
-            break
+    # A traced graph may later be given tensors that need a gradient.
+    if is_compiling() or any(getattr(x, "requires_grad", False) for x in states):
+        states = tuple(x.detach() if isinstance(x, Tensor) else x for x in states)
     return masked_call(op, states, lengths, (_NORMS.index(norm),))
 
 
@@ -136,7 +136,9 @@ def _held_copy(state: Tensor, lengths: Lengths) -> Tensor:
 def _summarise(steps: Tensor, chord: Tensor) -> PathStats:
     sums = F.pad(steps[_LENGTH], (0, 0, 1, 0)).cumsum(0, dtype=torch.float64)
     profile = sums.to(chord.dtype)
-    ratio = torch.where(sums[-1] == 0, 1.0, sums[-1] / chord).to(chord.dtype)
+    arc = sums[-1]
+    ratio = (arc / chord).masked_fill(arc == 0, 1.0).to(chord.dtype)
     # The first step has nothing to turn from. The product keeps a NaN.
     bends = steps[_TURN:, 1:].amax(1) if steps.size(1) > 1 else (0 * chord).repeat(2, 1)
-    return PathStats(profile[-1], chord, ratio, bends[0], bends[1], profile)
+    turn, accel = bends.unbind()
+    return PathStats(profile[-1], chord, ratio, turn, accel, profile)

@@ -1,0 +1,237 @@
+// The teams of kernels/flow/team.h on the CPU: a team is the lanes of a register.
+#pragma once
+
+#include "kernels/cpu/halves.h"
+#include "kernels/cpu/vec_math.h"
+#include "kernels/flow/clip_sums.h"
+
+namespace lf::inline LF_TARGET {
+
+// 16-bit values reach double, and leave it, through the lower half of a register of floats.
+#if defined(__AVX512F__)
+inline Vec<double> widen_lower(Vec<float> value) {
+  __m256 lower;
+  std::memcpy(&lower, &value.raw, sizeof lower);
+  return Vec<double>::Raw(_mm512_maskz_cvtps_pd(0xFF, lower));
+}
+inline Vec<float> narrow_to_lower(Vec<double> value) {
+  return Vec<float>::Raw(
+      _mm512_maskz_broadcast_f32x8(0xFF, _mm512_maskz_cvtpd_ps(0xFF, value.raw)));
+}
+#elif defined(__F16C__)
+inline Vec<double> widen_lower(Vec<float> value) {
+  return Vec<double>::Raw(_mm256_cvtps_pd(_mm256_castps256_ps128(value.raw)));
+}
+inline Vec<float> narrow_to_lower(Vec<double> value) {
+  return Vec<float>::Raw(_mm256_zextps128_ps256(_mm256_cvtpd_ps(value.raw)));
+}
+#endif
+
+// A cursor on the `count` elements from `index` on; on a whole register's worth if Full.
+template <class P, bool Full>
+struct Lanes {
+  using V = Vec<P>;
+  int64_t index;
+  int count = V::kLanes;
+
+  template <class T>
+  V load(const T* row) const {
+    if constexpr (Real<T> || kSingle<P>) {
+      return Full ? load_stored<V>(row + index) : load_stored<V>(row + index, count);
+    } else {
+      return widen_lower(load_stored<Vec<float>>(row + index, Full ? V::kLanes : count));
+    }
+  }
+  template <class T>
+  void store(V value, T* row) const {
+    if constexpr (Real<T> || kSingle<P>) {
+      Full ? store_rounded(value, row + index) : store_rounded(value, row + index, count);
+    } else {
+      store_rounded(narrow_to_lower(value), row + index, Full ? V::kLanes : count);
+    }
+  }
+  template <class F>
+  V of_index(const F& value) const {
+    return V::of_lanes([&](int lane) { return has(lane) ? value(index + lane) : 0; });
+  }
+
+  template <class T>
+  V load(const T* row, int64_t stride) const {
+    return V::of_lanes([&](int lane) { return has(lane) ? row[(index + lane) * stride] : T(0); });
+  }
+  template <class T>
+  void store(V value, T* row, int64_t stride) const {
+    LF_UNROLL
+    for (int lane = 0; lane < V::kLanes; ++lane) {
+      if (has(lane)) row[(index + lane) * stride] = static_cast<T>(value[lane]);
+    }
+  }
+
+  // A loop with much arithmetic to each load gets too little from the hardware's prefetcher.
+  template <class T>
+  void prefetch(const T* row, int64_t ahead = 2048 / sizeof(T)) const {
+    __builtin_prefetch(row + index + ahead);
+  }
+
+  // The points' components, in the order of memory.
+  Lanes part(int k) const {
+    const auto left = static_cast<int>(most(0, least(3 * count - k * V::kLanes, V::kLanes)));
+    return {3 * index + least(k * V::kLanes, 3 * count), left};
+  }
+  static V join(const Terms<V, 3>& parts) {
+    return axis<0>(parts) + axis<1>(parts) + axis<2>(parts);
+  }
+  static Terms<V, 3> spread(V value) {
+    return {{shuffle<point_of<0>>(value, value), shuffle<point_of<1>>(value, value),
+             shuffle<point_of<2>>(value, value)}};
+  }
+  template <int Part>
+  static constexpr int point_of(int lane) {
+    return (Part * V::kLanes + lane) / 3;
+  }
+  template <int Axis>
+  static V axis(const Terms<V, 3>& parts) {
+    constexpr int kTwo = 2 * V::kLanes;
+    const V early = shuffle<[](int i) { return (3 * i + Axis) % kTwo; }>(parts[0], parts[1]);
+    return shuffle<[](int i) { return 3 * i + Axis < kTwo ? i : 3 * i + Axis - kTwo / 2; }>(
+        early, parts[2]);
+  }
+
+  bool has(int lane) const { return Full || lane < count; }
+  V zero_outside(V value) const { return Full ? value : choose(V::iota() < count, value, V(0)); }
+};
+
+// A cursor on one element of adjacent clips, which are stored column by column.
+struct Column : Lanes<double, false> {
+  template <class T>
+  void prefetch(const T* row) const {
+    Lanes::prefetch(row, 128 / sizeof(T));
+  }
+};
+
+// The sum of body(index) over `count` indices, `step` apart. A lone sum would wait for each add.
+template <int Count, class F>
+Terms<Vec<double>, Count> add_up(int64_t index, int64_t count, int64_t step, const F& body) {
+  auto sums = Terms<Vec<double>, Count>::zeros();
+  for (; Count == 1 && count >= 2; count -= 2, index += 2 * step) {
+    sums = sums + (body(index) + body(index + step));
+  }
+  for (; count > 0; --count, index += step) sums = sums + body(index);
+  return sums;
+}
+
+// The lanes hold whole triples. What a spare lane stores is replaced by the next cursor.
+template <class P, bool Full>
+struct TripleLanes : Lanes<P, Full> {
+  using V = Vec<P>;
+  static constexpr int kUsed = V::kLanes / 3 * 3;
+
+  static V by_axis(P x, P y, P z) {
+    const V axis = V::of_lanes([](int lane) { return lane < kUsed ? lane % 3 : 3; });
+    return choose(axis == 0, V(x), choose(axis == 2, V(z), choose(axis == 1, V(y), V(0))));
+  }
+  static constexpr int partner_lane(int lane) {
+    return lane < kUsed ? lane + 2 - 2 * (lane % 3) : lane;
+  }
+  template <class F>
+  V partner(const F& read) const {
+    const V value = read(*this);
+    return shuffle<partner_lane>(value, value);
+  }
+};
+
+struct RowTeam {
+  template <class P>
+  using Number = Vec<P>;
+  using Wide = Vec<double>;
+
+  static bool leads() { return true; }
+
+  template <class P, class F>
+  static void each(int64_t count, const F& body) {
+    for_each_vector<Vec<P>>(count, [&](int64_t index, auto... lanes) {
+      body(Lanes<P, sizeof...(lanes) == 0>{index, lanes...});
+    });
+  }
+
+  template <class T>
+  static double first(const T* row) {
+    return Lanes<double, false>{0, 1}.load(row)[0];
+  }
+
+  template <int Count, class F>
+  static Terms<Wide, Count> sum_by_lane(Span span, const F& body) {
+    const auto rest = static_cast<int>(span.count % Wide::kLanes);
+    Terms<Wide, Count> sums =
+        add_up<Count>(span.first, span.count / Wide::kLanes, Wide::kLanes,
+                      [&](int64_t index) { return body(Lanes<double, true>{index}); });
+    if (rest == 0) return sums;
+    const Lanes<double, false> at{span.first + span.count - rest, rest};
+    const Terms<Wide, Count> terms = body(at);
+    LF_UNROLL
+    for (int k = 0; k < Count; ++k) sums.term[k] = sums[k] + at.zero_outside(terms[k]);
+    return sums;
+  }
+
+  template <int Count, class F>
+  static Terms<double, Count> sum(int64_t count, const F& body) {
+    const Terms<Wide, Count> sums = sum_by_lane<Count>({0, count}, body);
+    Terms<double, Count> totals{};
+    LF_UNROLL
+    for (int k = 0; k < Count; ++k) totals.term[k] = sum_lanes(sums[k]);
+    return totals;
+  }
+
+  template <class F>
+  static void in_order(int64_t count, const F& body) {
+    each<double>(count, body);
+  }
+
+  template <int Shift = 1>
+  static Wide scan(Wide value, Wide& carry) {
+    if constexpr (Shift < Wide::kLanes) {
+      const Wide earlier = shuffle<[](int i) { return Wide::kLanes + i - Shift; }>(Wide(0), value);
+      return scan<2 * Shift>(value + earlier, carry);
+    } else {
+      value = value + carry;
+      carry = value[Wide::kLanes - 1];
+      return value;
+    }
+  }
+};
+
+struct FrameTeam : RowTeam {
+  // Two lanes of double cannot hold a triple.
+  template <class P>
+  using Number = std::conditional_t<(Vec<P>::kLanes < 3), P, Vec<P>>;
+
+  template <class P, class F>
+  static void each(int64_t count, const F& body) {
+    if constexpr (Real<Number<P>>) {
+      for (int index = 0; index < count; ++index) body(Component<P>(index));
+    } else {
+      RowTeam::each<P>(count, body);
+    }
+  }
+
+  template <class P, class F>
+  static void triples(int64_t count, const F& body) {
+    if constexpr (Real<Number<P>>) {
+      each<P>(count, body);
+    } else {
+      int64_t index = 0;
+      for (; index + Vec<P>::kLanes <= count; index += TripleLanes<P, true>::kUsed) {
+        body(TripleLanes<P, true>{{index}});
+      }
+      if (index < count) body(TripleLanes<P, false>{{index, static_cast<int>(count - index)}});
+    }
+  }
+
+  static double total(double value) { return value; }
+  template <class P>
+  static P total(Vec<P> value) {
+    return sum_lanes(value);
+  }
+};
+
+}  // namespace lf::inline LF_TARGET
