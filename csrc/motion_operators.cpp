@@ -167,7 +167,7 @@ class JointErrorOperator final : public Operator {
 
   void forward(Launch& launch, Tensors& outputs) const override {
     if (outputs[0].numel() == 0) return;
-    with_problem(launch, [&]<class T>(const FlowKernels<T>& kernels, const Distance& problem,
+    with_problem(launch, [&]<class T>(const FlowKernels<T>& kernels, const ClipDistance& problem,
                                       at::ScalarType /*stored*/) {
       kernels.distance(launch, problem, outputs[0].mutable_data_ptr<T>());
     });
@@ -175,7 +175,7 @@ class JointErrorOperator final : public Operator {
 
   void backward(Launch& launch, const at::Tensor& upstream, at::TensorList /*saved*/,
                 Tensors& gradients) const override {
-    with_problem(launch, [&]<class T>(const FlowKernels<T>& kernels, const Distance& problem,
+    with_problem(launch, [&]<class T>(const FlowKernels<T>& kernels, const ClipDistance& problem,
                                       at::ScalarType stored) {
       kernels.distance_backward(launch, problem, launch.contiguous<T>(upstream),
                                 stored_gradient(launch, gradients, kJoints, stored),
@@ -205,7 +205,8 @@ class JointErrorOperator final : public Operator {
     const int64_t frames = frame_dim(launch.arguments);
     const at::ScalarType stored = stored_together(launch, inputs);
     const Samples joints(launch, inputs, stored, 0, frames);
-    const Distance problem{clips_of(launch, 0, frames), 3, !rms_, joints[kJoints], joints[kTarget]};
+    const ClipDistance problem{clips_of(launch, 0, frames), 3, !rms_, joints[kJoints],
+                               joints[kTarget]};
     with_flow_kernels(launch, [&](const auto& kernels) { body(kernels, problem, stored); });
   }
 

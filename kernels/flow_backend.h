@@ -54,7 +54,7 @@ struct PathSteps {
 };
 
 // One distance between each clip of `a` and of `b`.
-struct Distance {
+struct ClipDistance {
   Clips clips;
   int64_t point_size = 0;  // as in PathSteps
   bool mean = false;       // of the distances between points, of size 3, in place of their RMS
@@ -103,9 +103,10 @@ struct FlowKernels {
   void (*guided_step_backward)(Context&, const GuidedStep<T>&, const GuidedGradients<T>&);
   // out: (kStepMeasures, count, batch)
   void (*path_steps)(Context&, const PathSteps&, T* out);
-  void (*distance)(Context&, const Distance&, T* out);
+  void (*distance)(Context&, const ClipDistance&, T* out);
   // For adjacent elements. The gradients are contiguous, in the format of the clips, or null.
-  void (*distance_backward)(Context&, const Distance&, const T* upstream, void* of_a, void* of_b);
+  void (*distance_backward)(Context&, const ClipDistance&, const T* upstream, void* of_a,
+                            void* of_b);
   // poses: (batch, kPosePlanes, frames); out: (batch, frames, joints, 3)
   void (*recover)(Context&, const Motion<T>&, T* poses, T* out);
   void (*recover_backward)(Context&, const Motion<T>&, const MotionGradients<T>&);

@@ -26,7 +26,7 @@ struct SumBlock {
 
   Totals totals(const Lanes<double, false>& clips, int64_t piece, int64_t chunk) const {
     if constexpr (ByColumns) {
-      const Span span = sums.span(clips.index, chunk);
+      const ClipRange span = sums.span(clips.index, chunk);
       const auto terms = sums.measure.terms(clips.index, piece);
       return add_up<Measure::kTerms>(span.first * sums.element_stride, span.count,
                                      sums.element_stride, [&](int64_t index) {
@@ -48,7 +48,7 @@ struct SumBlock {
         for (int lane = 0; lane < Wide::kLanes; ++lane) {
           const int64_t clip = clips.index + least(lane, clips.count - 1);
           keep(lane, RowTeam::sum_by_lane<Measure::kTerms>(
-                         clips.has(lane) ? sums.span(clip, chunk) : Span{},
+                         clips.has(lane) ? sums.span(clip, chunk) : ClipRange{},
                          sums.measure.terms(clip, piece)));
         }
       }

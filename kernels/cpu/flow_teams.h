@@ -160,7 +160,7 @@ struct RowTeam {
   }
 
   template <int Count, class F>
-  static Terms<Wide, Count> sum_by_lane(Span span, const F& body) {
+  static Terms<Wide, Count> sum_by_lane(ClipRange span, const F& body) {
     const auto rest = static_cast<int>(span.count % Wide::kLanes);
     Terms<Wide, Count> sums =
         add_up<Count>(span.first, span.count / Wide::kLanes, Wide::kLanes,

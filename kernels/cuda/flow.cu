@@ -113,7 +113,7 @@ struct SumChunk {
   LF_JOB void operator()(const BlockTeam& team, int64_t clip, int64_t task) const {
     const int64_t piece = task % sums.measure.pieces();
     const int64_t chunk = task / sums.measure.pieces();
-    const Span span = sums.span(clip, chunk);
+    const ClipRange span = sums.span(clip, chunk);
     const auto terms = sums.measure.terms(clip, piece);
     const auto totals = team.sum<Measure::kTerms>(span.count, [&](const Element<double>& at) {
       return terms(Element<double>{span.first + at.index});

@@ -10,7 +10,7 @@
 
 namespace lf::inline LF_TARGET {
 
-struct Span {
+struct ClipRange {
   int64_t first;
   int64_t count;
 };
@@ -26,7 +26,7 @@ struct ClipSums {
   int64_t chunks;
   double* partial = nullptr;  // (pieces, chunks, kTerms, batch), if there are several chunks
 
-  LF_FN Span span(int64_t clip, int64_t chunk) const {
+  LF_FN ClipRange span(int64_t clip, int64_t chunk) const {
     const int64_t first = chunk * chunk_size;
     return {first, most(0, least(chunk_size, valid_size(clips, clip) / Measure::kWidth - first))};
   }

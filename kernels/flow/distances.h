@@ -88,7 +88,7 @@ template <class T, class S, bool Mean>
 struct MeasureDistance {
   static constexpr int kTerms = 1;
   static constexpr int kWidth = Mean ? 3 : 1;
-  Distance problem;
+  ClipDistance problem;
   T* out;
 
   struct Gaps {

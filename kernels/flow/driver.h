@@ -96,20 +96,20 @@ struct FlowDriver {
   }
 
   template <class F>
-  static void with_measure(const Distance& problem, T* out, const F& body) {
+  static void with_measure(const ClipDistance& problem, T* out, const F& body) {
     with_stored(problem.a, [&]<class S>(S) {
       if (problem.mean) return body(MeasureDistance<T, S, true>{problem, out});
       body(MeasureDistance<T, S, false>{problem, out});
     });
   }
 
-  static void distance(Context& context, const Distance& problem, T* out) {
+  static void distance(Context& context, const ClipDistance& problem, T* out) {
     with_measure(problem, out, [&](const auto& measure) {
       sum_clips(context, problem.clips, problem.a, measure);
     });
   }
 
-  static void distance_backward(Context& context, const Distance& problem, const T* upstream,
+  static void distance_backward(Context& context, const ClipDistance& problem, const T* upstream,
                                 void* of_a, void* of_b) {
     const int64_t size = problem.clips.frames * problem.clips.frame_size;
     const int64_t piece_size = problem.mean ? least(size, 3 * Engine::kPiece) : size;

@@ -113,8 +113,8 @@ TYPED_TEST(Flow, JointErrors) {
       for (const bool rms : {false, true}) {
         const Clips clips{2, kFrames, frame_size,
                           rms == (frame_size == 3) ? lengths.data() : nullptr};
-        const Distance error{clips, 3, !rms, samples_of(joints, kFrames * frame_size),
-                             samples_of(target, kFrames * frame_size)};
+        const ClipDistance error{clips, 3, !rms, samples_of(joints, kFrames * frame_size),
+                                 samples_of(target, kFrames * frame_size)};
         kernels.distance(context, error, results.add(2));
         kernels.distance_backward(context, error, upstream.data(), results.add(std::ssize(joints)),
                                   results.add(std::ssize(joints)));
@@ -137,7 +137,7 @@ TYPED_TEST(Flow, ColumnsGiveWhatTheirCopyGives) {
     for (int64_t k = 0; k < std::ssize(rows); ++k) {
       rows[k] = values[(k / (kBatch * kSize) * kSize + k % kSize) * kBatch + k / kSize % kBatch];
     }
-    Distance problem{{kBatch, 1, kSize}, 0, false, a, b};
+    ClipDistance problem{{kBatch, 1, kSize}, 0, false, a, b};
     if (kernels.repack) {
       std::vector<T> copy(rows.size());
       kernels.repack(context, {2, kBatch, kSize, a, copy.data()});
@@ -163,7 +163,7 @@ TYPED_TEST(Flow, LengthsOutOfRangeGiveNanAndTouchNothingElse) {
       write(out.data());
       EXPECT_TRUE(std::ranges::all_of(out, [](T value) { return std::isnan(value); }));
     };
-    const Distance error{clips, 3, false, samples_of(values, 6), samples_of(values, 6)};
+    const ClipDistance error{clips, 3, false, samples_of(values, 6), samples_of(values, 6)};
     expect_nan(4, [&](T* out) { kernels.distance(context, error, out); });
     expect_nan(24, [&](T* out) {
       kernels.distance_backward(context, error, values.data(), out, nullptr);
