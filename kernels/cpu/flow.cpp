@@ -1,151 +1,124 @@
-// The flow and motion kernels on the CPU: a team is the lanes of a register.
+// The flow and motion kernels on the CPU.
+#include "kernels/cpu/flow_teams.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/flow/driver.h"
 
 namespace lf::inline LF_TARGET {
 namespace {
 
-// A cursor on the `count` elements from `index` on; on a whole register's worth if Full.
-template <class P, bool Full>
-struct Lanes {
-  using V = Vec<P>;
-  int64_t index;
-  int count = V::kLanes;
-
-  template <class T>
-  V load(const T* row) const {
-    return Full ? V::load(row + index) : V::load(row + index, count);
-  }
-  template <class T>
-  void store(V value, T* row) const {
-    Full ? value.store(row + index) : value.store(row + index, count);
-  }
-
-  template <class T>
-  V load(const T* row, int64_t stride) const {
-    return V::of_lanes([&](int lane) { return has(lane) ? row[(index + lane) * stride] : T(0); });
-  }
-  template <class T>
-  void store(V value, T* row, int64_t stride) const {
-    LF_UNROLL
-    for (int lane = 0; lane < V::kLanes; ++lane) {
-      if (has(lane)) row[(index + lane) * stride] = static_cast<T>(value[lane]);
-    }
-  }
-
-  // A loop with much arithmetic to each load gets too little from the hardware's prefetcher.
-  template <class T>
-  void prefetch(const T* row) const {
-    constexpr int kAhead = 2048 / sizeof(T);
-    __builtin_prefetch(row + index + kAhead);
-  }
-
-  bool has(int lane) const { return Full || lane < count; }
-  V zero_outside(V value) const { return Full ? value : choose(V::iota() < count, value, V(0)); }
-};
-
-// The lanes hold whole triples. What a spare lane stores is replaced by the next cursor.
-template <class P, bool Full>
-struct TripleLanes : Lanes<P, Full> {
-  using V = Vec<P>;
-  static constexpr int kUsed = V::kLanes / 3 * 3;
-
-  static V by_axis(P x, P y, P z) {
-    const V axis = V::of_lanes([](int lane) { return lane < kUsed ? lane % 3 : 3; });
-    return choose(axis == 0, V(x), choose(axis == 2, V(z), choose(axis == 1, V(y), V(0))));
-  }
-  static constexpr int partner_lane(int lane) {
-    return lane < kUsed ? lane + 2 - 2 * (lane % 3) : lane;
-  }
-  template <class F>
-  V partner(const F& read) const {
-    const V value = read(*this);
-    return shuffle<partner_lane>(value, value);
-  }
-};
-
-struct RowTeam {
-  template <class P>
-  using Number = Vec<P>;
+// Takes one piece and chunk of a block of clips. Their totals come out one clip to a lane.
+template <class Measure, bool ByColumns>
+struct SumBlock {
   using Wide = Vec<double>;
+  using Totals = Terms<Wide, Measure::kTerms>;
+  ClipSums<Measure> sums;
+  int64_t block_size;
 
-  static bool leads() { return true; }
-
-  template <class P, class F>
-  static void each(int64_t count, const F& body) {
-    for_each_vector<Vec<P>>(count, [&](int64_t index, auto... lanes) {
-      body(Lanes<P, sizeof...(lanes) == 0>{index, lanes...});
-    });
+  void operator()(RowTeam /*team*/, int64_t block, int64_t task) const {
+    const int64_t piece = task % sums.measure.pieces();
+    const int64_t chunk = task / sums.measure.pieces();
+    const int64_t end = least(sums.clips.batch, (block + 1) * block_size);
+    for (int64_t first = block * block_size; first < end; first += Wide::kLanes) {
+      const Lanes<double, false> clips{first, static_cast<int>(least(end - first, Wide::kLanes))};
+      sums.write(clips, piece, chunk, totals(clips, piece, chunk));
+    }
   }
 
-  template <int Count, class F>
-  static Terms<double, Count> sum(int64_t count, const F& body) {
-    Terms<Wide, Count> sums{};
-    each<double>(count, [&](const auto& at) {
-      const Terms<Wide, Count> terms = body(at);
-      LF_UNROLL
-      for (int k = 0; k < Count; ++k) sums.term[k] = sums[k] + at.zero_outside(terms[k]);
-    });
-    Terms<double, Count> totals{};
-    LF_UNROLL
-    for (int k = 0; k < Count; ++k) totals.term[k] = sum_lanes(sums[k]);
-    return totals;
-  }
-
-  template <class F>
-  static void in_order(int64_t count, const F& body) {
-    each<double>(count, body);
-  }
-
-  template <int Shift = 1>
-  static Wide scan(Wide value, Wide& carry) {
-    if constexpr (Shift < Wide::kLanes) {
-      const Wide earlier = shuffle<[](int i) { return Wide::kLanes + i - Shift; }>(Wide(0), value);
-      return scan<2 * Shift>(value + earlier, carry);
+  Totals totals(const Lanes<double, false>& clips, int64_t piece, int64_t chunk) const {
+    if constexpr (ByColumns) {
+      const ClipRange span = sums.span(clips.index, chunk);
+      const auto terms = sums.measure.terms(clips.index, piece);
+      return add_up<Measure::kTerms>(span.first * sums.element_stride, span.count,
+                                     sums.element_stride, [&](int64_t index) {
+                                       return terms(Column{{index, clips.count}});
+                                     });
     } else {
-      value = value + carry;
-      carry = value[Wide::kLanes - 1];
-      return value;
+      Wide by_lane[Measure::kTerms][Wide::kLanes];
+      const auto keep = [&](int lane, const Totals& own) {
+        LF_UNROLL
+        for (int k = 0; k < Measure::kTerms; ++k) by_lane[k][lane] = own[k];
+      };
+      if (sums.chunk_size <= Wide::kLanes && !sums.clips.lengths) {
+        const Lanes<double, false> whole{0, static_cast<int>(sums.chunk_size)};
+        for (int lane = 0; lane < Wide::kLanes; ++lane) {
+          const int64_t clip = clips.index + least(lane, clips.count - 1);
+          keep(lane, sums.measure.terms(clip, piece)(whole));
+        }
+      } else {
+        for (int lane = 0; lane < Wide::kLanes; ++lane) {
+          const int64_t clip = clips.index + least(lane, clips.count - 1);
+          keep(lane, RowTeam::sum_by_lane<Measure::kTerms>(
+                         clips.has(lane) ? sums.span(clip, chunk) : ClipRange{},
+                         sums.measure.terms(clip, piece)));
+        }
+      }
+      Totals out;
+      for (int k = 0; k < Measure::kTerms; ++k) out.term[k] = sum_each(by_lane[k]);
+      return out;
     }
   }
 };
 
-struct FrameTeam : RowTeam {
-  // Two lanes of double cannot hold a triple.
-  template <class P>
-  using Number = std::conditional_t<(Vec<P>::kLanes < 3), P, Vec<P>>;
+// Copies one tile of a Repack.
+template <class T, class S>
+struct CopyTile {
+  using V = Vec<T>;
+  static constexpr int64_t kTile = 16 * V::kLanes;
+  static constexpr int64_t kFewColumns = 4;  // too few to repay transposing a square
+  Repack copy;
 
-  template <class P, class F>
-  static void each(int64_t count, const F& body) {
-    if constexpr (Real<Number<P>>) {
-      for (int index = 0; index < count; ++index) body(Component<P>(index));
-    } else {
-      RowTeam::each<P>(count, body);
-    }
-  }
+  int64_t tiles() const { return ceil_div(copy.rows, kTile) * ceil_div(copy.columns, kTile); }
 
-  template <class P, class F>
-  static void triples(int64_t count, const F& body) {
-    if constexpr (Real<Number<P>>) {
-      each<P>(count, body);
-    } else {
-      int64_t index = 0;
-      for (; index + Vec<P>::kLanes <= count; index += TripleLanes<P, true>::kUsed) {
-        body(TripleLanes<P, true>{{index}});
+  void operator()(RowTeam /*team*/, int64_t outer, int64_t tile) const {
+    const int64_t top = tile / ceil_div(copy.columns, kTile) * kTile;
+    const int64_t left = tile % ceil_div(copy.columns, kTile) * kTile;
+    const int64_t rows = least(kTile, copy.rows - top);
+    const int64_t columns = least(kTile, copy.columns - left);
+    const int64_t stride = copy.from.element_stride;
+    const S* from = sample_at<S>(copy.from, top, outer) + left * stride;
+    S* to = static_cast<S*>(copy.to) + (outer * copy.rows + top) * copy.columns + left;
+    if (stride == 1) return copy_rows(from, to, rows, columns);
+    if (columns <= kFewColumns) {
+      for (int64_t k = 0; k < columns; ++k) {
+        LF_UNROLL
+        for (int64_t row = 0; row < rows; ++row)
+          to[row * copy.columns + k] = from[k * stride + row];
       }
-      if (index < count) body(TripleLanes<P, false>{{index, static_cast<int>(count - index)}});
+      return;
     }
+    RowTeam::each<T>(rows, [&](const auto& down) {
+      RowTeam::each<T>(columns, [&](const auto& across) {
+        const auto column = [&](int k) {
+          return across.has(k) ? down.load(from + (across.index + k) * stride) : V(0);
+        };
+        transpose_square<T>(column, down.count, [&](int k, V row) {
+          across.store(row, to + (down.index + k) * copy.columns);
+        });
+      });
+    });
   }
 
-  static double total(double value) { return value; }
-  template <class P>
-  static P total(Vec<P> value) {
-    return sum_lanes(value);
+  // A narrow row is moved with what follows it, which the later rows overwrite.
+  void copy_rows(const S* from, S* to, int64_t rows, int64_t columns) const {
+    constexpr int64_t kMove = 32 / sizeof(S);
+    const int64_t step = copy.from.inner_stride;
+    const bool narrow = copy.columns <= kMove && step >= columns;
+    const int64_t moved = narrow ? rows - ceil_div(kMove, columns) : 0;
+    int64_t row = 0;
+    for (; row < moved; ++row)
+      std::memcpy(to + row * columns, from + row * step, kMove * sizeof(S));
+    for (; row < rows; ++row) {
+      RowTeam::each<T>(columns, [&](const auto& at) {
+        at.store(at.load(from + row * step), to + row * copy.columns);
+      });
+    }
   }
 };
 
 struct Engine {
   static constexpr int64_t kPiece = 16384;
+  static constexpr int64_t kChunk = 65536;
+  static constexpr bool kHalves = kConvertsHalves;
 
   // The job is a copy, so that the compiler knows that no store changes it.
   template <class Team, class Job>
@@ -166,11 +139,39 @@ struct Engine {
   static void frames(Context& context, int64_t outer, int64_t inner, int64_t work, const Job& job) {
     rows<Job, FrameTeam>(context, outer, inner, work, job);
   }
+
+  // Short clips go in blocks, so that each state is still read in long runs.
+  template <class Measure>
+  static void sums(Context& context, const ClipSums<Measure>& sums) {
+    constexpr int64_t kBlockElements = 4096;
+    const bool by_columns = sums.element_stride != 1;
+    const int64_t block_size =
+        sums.chunk_size > kBlockElements && !by_columns
+            ? 1
+            : round_up(ceil_div(kBlockElements, sums.chunk_size), Vec<double>::kLanes);
+    const auto run = [&](const auto& job) {
+      rows(context, ceil_div(sums.clips.batch, block_size), sums.chunks * sums.measure.pieces(),
+           3 * Measure::kWidth * sums.chunk_size * least(block_size, sums.clips.batch), job);
+    };
+    if constexpr (Measure::kWidth == 1) {
+      if (by_columns) return run(SumBlock<Measure, true>{sums, block_size});
+    }
+    run(SumBlock<Measure, false>{sums, block_size});
+  }
+
+  template <class T>
+  static void repack(Context& context, const Repack& copy) {
+    FlowDriver<Engine, T>::with_stored(copy.from, [&]<class S>(S) {
+      const CopyTile<T, S> job{copy};
+      rows(context, copy.outer, job.tiles(), 2 * copy.rows * copy.columns / job.tiles(), job);
+    });
+  }
 };
 
 }  // namespace
 
-constinit const FlowBackend kFlowBackend{FlowDriver<Engine, float>::kernels(),
-                                         FlowDriver<Engine, double>::kernels()};
+constinit const FlowBackend kFlowBackend{
+    FlowDriver<Engine, float>::kernels(Engine::repack<float>),
+    FlowDriver<Engine, double>::kernels(Engine::repack<double>)};
 
 }  // namespace lf::inline LF_TARGET
