@@ -4,8 +4,8 @@ import importlib.util
 from collections.abc import Callable
 from functools import partial
 
-import torch.nn.functional as F
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import lorentzflow as lf

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "csrc/host_memory.h"
+#include "kernels/math/row_ops.h"
 
 #ifdef LF_WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
@@ -138,17 +139,41 @@ at::ScalarType Launch::stored_as(at::ScalarType dtype) const {
   return as_it_is ? dtype : arguments.compute_type;
 }
 
+std::optional<Source> Launch::by_columns(const at::Tensor& tensor, const Grid& grid) const {
+  const at::ScalarType dtype = tensor.scalar_type();
+  if (!backend.reads_columns || tensor.stride(-1) <= 1 || stored_as(dtype) != dtype) return {};
+  const auto strides = grid.strides(tensor, 1);
+  if (!strides || strides->second != 1) return {};
+  return Source{{tensor.const_data_ptr(), strides->first, 1}, format_of(dtype), tensor.stride(-1)};
+}
+
+at::Tensor Launch::packed_copy(const at::Tensor& tensor, at::ScalarType dtype) {
+  at::Tensor copy = empty(tensor.sizes(), dtype);
+  if (tensor.dim() < 2 || tensor.numel() == 0) return copy.copy_(tensor);
+  const Grid grid{tensor.sizes().slice(0, tensor.dim() - 1),
+                  static_cast<std::size_t>(tensor.dim() - 2)};
+  const std::optional<Source> columns = by_columns(tensor, grid);
+  if (!columns) return copy.copy_(tensor);
+  // Without time columns `project` is a copy, and transposes several times faster than ATen.
+  with_kernels([&]<class T>(const Kernels<T>& kernels) {
+    kernels.rows(*this,
+                 {RowOps::index_of<Project>(),
+                  grid.outer(),
+                  grid.inner(),
+                  tensor.size(-1),
+                  true,
+                  {*columns},
+                  {{}, 1},
+                  {}},
+                 destination(copy));
+  });
+  return copy;
+}
+
 Source Launch::source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing) {
   const at::ScalarType dtype = stored_as(tensor.scalar_type());
-  const auto strides = backend.reads_columns && trailing > 0 && tensor.stride(-1) > 1 &&
-                               dtype == tensor.scalar_type()
-                           ? grid.strides(tensor, trailing)
-                           : std::nullopt;
-  const bool by_columns = strides && strides->second == 1;
-  Source out = by_columns ? Source{{tensor.const_data_ptr(), strides->first, 1},
-                                   format_of(dtype),
-                                   tensor.stride(-1)}
-                          : Source{view(tensor, grid, trailing, dtype), format_of(dtype)};
+  const std::optional<Source> columns = trailing > 0 ? by_columns(tensor, grid) : std::nullopt;
+  Source out = columns ? *columns : Source{view(tensor, grid, trailing, dtype), format_of(dtype)};
   out.data =
       static_cast<const char*>(out.data) + first * out.element_stride * at::elementSize(dtype);
   return out;
@@ -196,8 +221,7 @@ Strided<void> Launch::view(const at::Tensor& tensor, const Grid& grid, int64_t t
   const bool adjacent =
       trailing == 0 || tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) == 1;
   if (!adjacent || tensor.scalar_type() != dtype) {
-    const at::Tensor distinct = without_repeats(tensor, trailing);
-    source = &kept_.emplace_back(empty(distinct.sizes(), dtype).copy_(distinct));
+    source = &kept_.emplace_back(packed_copy(without_repeats(tensor, trailing), dtype));
   }
   auto strides = grid.strides(*source, trailing);
   if (!strides) {

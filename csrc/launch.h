@@ -101,6 +101,9 @@ class Launch final : public Context {
  private:
   Strided<void> view(const at::Tensor& tensor, const Grid& grid, int64_t trailing,
                      at::ScalarType dtype);
+  // The rows of a transposed tensor, if the row engine can read them where they lie.
+  std::optional<Source> by_columns(const at::Tensor& tensor, const Grid& grid) const;
+  at::Tensor packed_copy(const at::Tensor& tensor, at::ScalarType dtype);
   // A single value that can be read without waiting for a device.
   std::optional<double> host_value(std::size_t scalar) const;
 

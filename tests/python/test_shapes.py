@@ -247,3 +247,29 @@ def test_ties_go_to_the_lower_index(pair_backend):
     assert torch.equal(indices - indices[:, :1], torch.arange(0, 15, 3).expand(23, 5))
     assert indices[:3, 0].tolist() == [0, 1, 2]
     assert not values[:3].any()
+
+
+@pytest.mark.parametrize("dim", [2, 5, 16, 17, 130])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "op", [lf.logmap, lf.euler_step, lf.pairwise_dist], ids=lambda op: op.__name__
+)
+def test_transposed_rows_give_the_same_bits(row_backend, op, dtype, dim):
+    def run(x, y):
+        x, y = x.detach().requires_grad_(), y.detach().requires_grad_()
+        result = row_backend(op, x, y, 0.01)
+        return result, torch.autograd.grad(result.sum(), (x, y))
+
+    x, y = points(2, 3, 37, dim).to(dtype)
+    exact = {} if row_backend.name == "composite" else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(run(x.mT.contiguous().mT, y.mT.contiguous().mT), run(x, y), **exact)
+
+
+@pytest.mark.parametrize(("n", "m"), [(2, 600), (600, 2), (33, 300), (200, 47)])
+@pytest.mark.parametrize("dim", [32, 40])
+def test_thin_problems_across_tiles(pair_backend, n, m, dim):
+    x, y = points(n, dim, radius=4.0), points(m, dim, radius=4.0)
+    y[-1] = x[-1] * 1.01  # redone, in the last tile of each side
+    inputs = [x, y, torch.tensor(0.5)]
+    assert_relative(pair_backend(lf.pairwise_dist, *inputs), ref.pairwise_dist(*inputs), 1e-4)
+    assert_gradients(partial(pair_backend, lf.pairwise_dist), ref.pairwise_dist, inputs)
