@@ -7,11 +7,6 @@
 
 namespace lf {
 
-Format format_of(at::ScalarType dtype) {
-  if (dtype == at::kHalf) return Format::kFloat16;
-  return dtype == at::kBFloat16 ? Format::kBfloat16 : Format::kNative;
-}
-
 Signature with_lengths(Signature signature, bool masked) {
   if (masked) {
     signature.name += " with lengths";

@@ -53,11 +53,6 @@ std::optional<int64_t> collapse(const Grid& grid, const at::Tensor& tensor, int6
   return stride;
 }
 
-Format format_of(at::ScalarType dtype) {
-  if (dtype == at::kHalf) return Format::kFloat16;
-  return dtype == at::kBFloat16 ? Format::kBfloat16 : Format::kNative;
-}
-
 // Drops what `expand` repeated, so that a copy does not write it out.
 at::Tensor without_repeats(at::Tensor tensor, int64_t trailing) {
   for (int64_t k = 0; k < tensor.dim() - trailing; ++k) {
@@ -187,6 +182,11 @@ Destination Launch::row_gradient(Tensors& gradients, int input, const Grid& grid
   const bool whole = of.numel() == c10::multiply_integers(sizes);
   gradients[input] = empty(sizes, whole ? stored_as(of.scalar_type()) : arguments.compute_type);
   return destination(gradients[input]);
+}
+
+Format format_of(at::ScalarType dtype) {
+  if (dtype == at::kHalf) return Format::kFloat16;
+  return dtype == at::kBFloat16 ? Format::kBfloat16 : Format::kNative;
 }
 
 Destination destination(const at::Tensor& tensor) {

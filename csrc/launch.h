@@ -114,6 +114,7 @@ class Launch final : public Context {
   std::size_t room_ = 0;
 };
 
+Format format_of(at::ScalarType dtype);
 Destination destination(const at::Tensor& tensor);
 
 inline at::DimVector with_trailing(at::IntArrayRef lead, at::IntArrayRef trailing) {

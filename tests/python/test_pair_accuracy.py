@@ -140,8 +140,9 @@ def awkward_batch(kind, rows, dim, radius):
 
 @pytest.mark.parametrize("radius", [1.0, 6.0, 10.0])
 @pytest.mark.parametrize("kind", ["duplicates", "collapsed", "collapsed ray", "constant rows"])
-def test_awkward_batches(pair_backend, kind, radius):
-    x, y = awkward_batch(kind, 192, 128, radius).view(96, 2, -1).unbind(1)
+@pytest.mark.parametrize("rows", [24, 128], ids=["too few to centre", "centred"])
+def test_awkward_batches(pair_backend, kind, radius, rows):
+    x, y = awkward_batch(kind, 2 * rows, 128, radius).view(rows, 2, -1).unbind(1)
     assert_relative(pair_backend(lf.pairwise_dist, x, y), ref.pairwise_dist(x, y), 1e-4)
     if radius <= 6:
         assert_gradients(partial(pair_backend, lf.pairwise_dist), ref.pairwise_dist, [x, y])
