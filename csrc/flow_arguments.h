@@ -15,8 +15,6 @@ void with_flow_kernels(Launch& launch, const F& body) {
   }
 }
 
-Format format_of(at::ScalarType dtype);
-
 // The signature, or its twin "<name> with lengths", whose last tensor is the lengths.
 Signature with_lengths(Signature signature, bool masked);
 const at::Tensor* lengths_of(const Arguments& arguments);

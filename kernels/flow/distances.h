@@ -9,7 +9,8 @@ namespace lf::inline LF_TARGET {
 // What the sums of the cursor's clips are divided by; NaN for a length out of range.
 template <class At>
 LF_JOB auto points_at(const At& at, const Clips& clips, int64_t point_size) {
-  const auto frame_points = static_cast<double>(clips.frame_size / most(point_size, 1));
+  const int64_t whole_points = clips.frame_size / most(point_size, 1);
+  const auto frame_points = static_cast<double>(whole_points);
   using N = decltype(at.load(&frame_points));
   if (!clips.lengths)
     return N(point_size > 0 ? frame_points * static_cast<double>(clips.frames) : 1);
