@@ -198,7 +198,6 @@ class AlignmentLoss final : public TwoTermLoss {
     const c10::SymDimVector y = matrix_shape(arguments, 1, 0);
     Outputs outputs = outputs_for(arguments, x, y);
     outputs.push_back({y, arguments.compute_type});
-    outputs.push_back({x, arguments.compute_type});
     return outputs;
   }
 
@@ -211,10 +210,8 @@ class AlignmentLoss final : public TwoTermLoss {
       const TwoTerms<T> terms(launch, kernels, y.size(1) - 1, 2);
       for (const int side : {0, 1})
         kernels.rows(launch, lift(launch, terms, side), destination(saved[kSavedX + side]));
-      kernels.pick_by_label(launch, {saved[kSavedX].size(0), y.size(0), y.size(1), labels},
-                            y.const_data_ptr<T>(), saved[kSavedParents].mutable_data_ptr<T>());
-      terms.finish(cones(launch, terms, saved), terms.points(saved[kSavedX]), terms.points(y),
-                   y.size(0), labels, outputs);
+      terms.finish(cones(launch, kernels, terms, saved), terms.points(saved[kSavedX]),
+                   terms.points(y), y.size(0), labels, outputs);
     });
   }
 
@@ -234,13 +231,10 @@ class AlignmentLoss final : public TwoTermLoss {
                               reaches(1) ? terms.scratch_points(counts[1]) : nullptr};
       T* const of_parents = reaches(1) ? terms.scratch_points(counts[0]) : nullptr;
       terms.row_term_backward(
-          cones(launch, terms, saved), {of_parents}, {of_points[0]},
+          cones(launch, kernels, terms, saved), {of_parents}, {of_points[0]},
           launch.gradient<T>(gradients, arguments.scalar_input(kMinRadius), counts[0]));
-      if (of_parents) {
-        const int64_t* labels = launch.contiguous<int64_t>(target(arguments));
-        kernels.sum_by_label(launch, {counts[0], counts[1], width, labels}, of_parents,
-                             of_points[1]);
-      }
+      if (of_parents)
+        kernels.sum_by_label(launch, labelled(launch, saved), of_parents, of_points[1]);
       terms.contrast_backward(saved, of_points[0], of_points[1], 1 << kOfX | 1 << kOfY);
       for (const int side : {0, 1}) {
         if (!reaches(side)) continue;
@@ -274,6 +268,10 @@ class AlignmentLoss final : public TwoTermLoss {
  private:
   enum ScalarIndex : std::size_t { kMinRadius = kWeight + 1, kImageScale };
 
+  static Labels labelled(Launch& launch, at::TensorList saved) {
+    return {saved[kSavedX].size(0), saved[kSavedY].size(0), saved[kSavedY].size(1),
+            launch.contiguous<int64_t>(target(launch.arguments))};
+  }
   template <class T>
   static RowProblem<T> lift(Launch& launch, const TwoTerms<T>& terms, int side) {
     return terms.template problem<ScaledExpmap0>(launch.arguments.tensor(side).size(0),
@@ -281,10 +279,14 @@ class AlignmentLoss final : public TwoTermLoss {
                                                  launch.scalar<T>(kImageScale + side));
   }
   template <class T>
-  static RowProblem<T> cones(Launch& launch, const TwoTerms<T>& terms, at::TensorList saved) {
-    return terms.template problem<EntailmentLoss>(
-        saved[kSavedX].size(0), as_source(terms.points(saved[kSavedParents])),
-        as_source(terms.points(saved[kSavedX])), launch.scalar<T>(kMinRadius));
+  static RowProblem<T> cones(Launch& launch, const Kernels<T>& kernels, const TwoTerms<T>& terms,
+                             at::TensorList saved) {
+    const Labels rows = labelled(launch, saved);
+    T* const parents = terms.scratch_points(rows.count);
+    kernels.pick_by_label(launch, rows, launch.contiguous<T>(saved[kSavedY]), parents);
+    return terms.template problem<EntailmentLoss>(rows.count, as_source(terms.points(parents)),
+                                                  as_source(terms.points(saved[kSavedX])),
+                                                  launch.scalar<T>(kMinRadius));
   }
 };
 

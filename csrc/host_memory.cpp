@@ -15,9 +15,11 @@ namespace lf {
 namespace {
 
 constexpr std::size_t kMegabyte = std::size_t{1} << 20;
-constexpr std::size_t kSmallestKept = kMegabyte / 2;
+constexpr std::size_t kSmallestKept = kMegabyte / 32;
+// Buffers on either side of this size have a shelf each, so that small ones evict no large one.
+constexpr std::size_t kSmallestLarge = kMegabyte / 2;
 constexpr std::size_t kMostBytesKept = 512 * kMegabyte;
-constexpr std::size_t kMostBuffersKept = 16;
+constexpr std::size_t kMostBuffersKept = 16;  // on each shelf
 
 struct Buffer {
   c10::DataPtr memory;
@@ -63,16 +65,24 @@ class KeepingAllocator final : public c10::Allocator {
   }
 
  private:
+  struct Shelf {
+    std::list<std::unique_ptr<Buffer>> buffers;  // newest first
+    std::size_t bytes = 0;
+  };
+  Shelf& shelf_for(std::size_t bytes) { return shelves_[bytes >= kSmallestLarge]; }
+
   std::unique_ptr<Buffer> take(std::size_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return nullptr;
-    const auto fit = std::find_if(kept_.begin(), kept_.end(), [bytes](const auto& buffer) {
-      return buffer->bytes >= bytes && buffer->bytes <= bytes + bytes / 8;
-    });
-    if (fit == kept_.end()) return nullptr;
+    Shelf& shelf = shelf_for(bytes);
+    const auto fit =
+        std::find_if(shelf.buffers.begin(), shelf.buffers.end(), [bytes](const auto& buffer) {
+          return buffer->bytes >= bytes && buffer->bytes <= bytes + bytes / 8;
+        });
+    if (fit == shelf.buffers.end()) return nullptr;
     std::unique_ptr<Buffer> buffer = std::move(*fit);
-    kept_.erase(fit);
-    bytes_kept_ -= buffer->bytes;
+    shelf.buffers.erase(fit);
+    shelf.bytes -= buffer->bytes;
     return buffer;
   }
 
@@ -82,17 +92,17 @@ class KeepingAllocator final : public c10::Allocator {
     let_system_reclaim(*buffer);
     const std::unique_lock lock(self.mutex_, std::try_to_lock);
     if (!lock) return;
-    self.bytes_kept_ += buffer->bytes;
-    self.kept_.push_front(std::move(buffer));
-    while (self.bytes_kept_ > kMostBytesKept || self.kept_.size() > kMostBuffersKept) {
-      self.bytes_kept_ -= self.kept_.back()->bytes;
-      self.kept_.pop_back();
+    Shelf& shelf = self.shelf_for(buffer->bytes);
+    shelf.bytes += buffer->bytes;
+    shelf.buffers.push_front(std::move(buffer));
+    while (shelf.bytes > kMostBytesKept || shelf.buffers.size() > kMostBuffersKept) {
+      shelf.bytes -= shelf.buffers.back()->bytes;
+      shelf.buffers.pop_back();
     }
   }
 
   std::mutex mutex_;
-  std::list<std::unique_ptr<Buffer>> kept_;  // newest first
-  std::size_t bytes_kept_ = 0;
+  Shelf shelves_[2];
 };
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace lf {
 enum CommonScalar : std::size_t { kCurv, kTemperature, kWeight };
 
 // What follows the losses in the outputs: the contrastive term's gradients, then the points made.
-enum Saved : std::size_t { kSavedX = kContrastGradients, kSavedY, kSavedParents };
+enum Saved : std::size_t { kSavedX = kContrastGradients, kSavedY };
 
 // The kernels of one call, on matrices of points.
 template <class T>

@@ -62,7 +62,7 @@ def test_the_launches_of_a_rollout_step(emulated_backend, classes, dim, always_b
     assert launches(three) - launches(one) == 2 * wanted
 
 
-@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 6, 3), (HFM_OPS[1], 8, 5)])
+@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 6, 3), (HFM_OPS[1], 8, 6)])
 def test_the_launches_of_the_hfm_losses(emulated_backend, op, forward, backward):
     inputs = [value.requires_grad_() for value in op.inputs((32,), 64)]
     results = []
