@@ -42,7 +42,8 @@ def _alignment_loss(make: Inputs) -> Work:
 
     def plain(u: Tensor, v: Tensor, image: Tensor, text: Tensor, curv: Scalar) -> Tensor:
         x, y = baselines.expmap0(image * u, curv), baselines.expmap0(text * v, curv)
-        entailment = baselines.entailment_loss(y[target], x, curv).mean()
+        # Inductor fails to compile the backward pass of y[target].
+        entailment = baselines.entailment_loss(F.embedding(target, y), x, curv).mean()
         return baselines.info_nce(x, y, curv, TEMPERATURE, False, target) + 0.2 * entailment
 
     scales = make.parameter(1.0), make.parameter(0.5)
