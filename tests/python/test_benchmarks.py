@@ -13,6 +13,7 @@ from benchmarks import __main__ as command
 from benchmarks import contests, fixed, keops, report, sweep
 from benchmarks.cells import Cell
 from benchmarks.harness import LIMIT, OURS
+from benchmarks.rows import HAS_GEOOPT
 from lorentzflow.compat import meru
 
 CPU = torch.device("cpu")
@@ -99,7 +100,8 @@ def test_the_default_plan_covers_every_op_and_axis_value(seed):
     plan = sweep.plan(seed, sweep.CELLS)
     assert {cell.op for cell, _ in plan} == sweep.SWEPT.keys()
     drawn = {item for _, choice in plan for item in choice.items()}
-    assert drawn == {(axis, value) for axis, values in sweep.AXES.items() for value in values}
+    every = {(axis, value) for axis, values in sweep.AXES.items() for value in values}
+    assert drawn == every - (set() if HAS_GEOOPT else {("way", "geoopt")})
     for cell, choice in plan:
         assert min(cell.shape) >= 1
         if "D" in choice:
@@ -117,7 +119,8 @@ def test_fixed_cases_name_ops_and_their_ways():
     cells = [case.cell for cases in fixed.sections(CPU).values() for case in cases]
     assert len(set(cells)) == len(cells)
     assert all(cell.way in contests.OPS[cell.op].ways for cell in cells)
-    assert {cell.op for cell in cells} >= FIXED_ONLY.keys()
+    wanted = {op for op in FIXED_ONLY if HAS_GEOOPT or not op.startswith("geoopt.")}
+    assert {cell.op for cell in cells} >= wanted
 
 
 @pytest.mark.parametrize(
