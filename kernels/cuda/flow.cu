@@ -10,16 +10,6 @@ namespace lf::inline LF_TARGET {
 // A batch often has fewer rows than the GPU has multiprocessors, so a row gets many threads.
 inline constexpr int kRowThreads = 512;
 
-template <class Half>
-__device__ float widened(Half value) {
-  const auto bits = static_cast<std::uint16_t>(value);
-  if constexpr (std::is_same_v<Half, Bfloat16>) {
-    return __uint_as_float(unsigned{bits} << 16);
-  } else {
-    return __half2float(__ushort_as_half(bits));
-  }
-}
-
 // Each collective ends with a barrier, which frees its shared memory for the next one.
 struct BlockTeam {
   template <class P>

@@ -6,6 +6,13 @@
 
 namespace lf::inline LF_TARGET {
 
+__device__ inline float widened(Float16 value) {
+  return __half2float(__ushort_as_half(static_cast<std::uint16_t>(value)));
+}
+__device__ inline float widened(Bfloat16 value) {
+  return __uint_as_float(static_cast<unsigned>(value) << 16);
+}
+
 // A position in a Source. `fetch` only loads, so that a thread can issue many before it waits.
 template <class T, bool Halves>
 class Cells {
@@ -25,10 +32,9 @@ class Cells {
   }
   __device__ T widen(T fetched) const {
     if constexpr (Halves) {
-      const unsigned bits = __float_as_uint(fetched);
-      if (format_ == Format::kBfloat16) return __uint_as_float(bits << 16);
-      if (format_ == Format::kFloat16)
-        return __half2float(__ushort_as_half(static_cast<std::uint16_t>(bits)));
+      const auto bits = static_cast<std::uint16_t>(__float_as_uint(fetched));
+      if (format_ == Format::kBfloat16) return widened(Bfloat16{bits});
+      if (format_ == Format::kFloat16) return widened(Float16{bits});
     }
     return fetched;
   }
