@@ -80,9 +80,6 @@ class Operator {
   virtual void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
                         Tensors& gradients) const = 0;
 
-  // If not, gradients come from the composite.
-  virtual bool has_backward_kernel() const { return true; }
-
   // The outputs that callers read, from differentiable PyTorch ops in float64.
   virtual Tensors composite(const Arguments& arguments) const = 0;
 

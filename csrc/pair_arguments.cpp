@@ -91,8 +91,9 @@ at::Tensor composite_gaps(const Arguments& arguments) {
 }
 
 // As AngleTerms in kernels/math/polar.h.
-at::Tensor composite_angles(const Arguments& arguments) {
-  const Both rows = unit_curvature_rows(arguments);
+at::Tensor composite_angles(const Arguments& arguments, int parents) {
+  Both rows = unit_curvature_rows(arguments);
+  if (parents == 1) std::swap(rows.x, rows.y);
   const Both norms = rows.map(length);
   const Both safe =
       norms.map([](const at::Tensor& norm) { return at::where(norm == 0, 1.0, norm); });

@@ -16,7 +16,8 @@ c10::SymDimVector describe_rows(const Arguments& arguments);
 // (cosh δ − 1)/κ, the distance and the exterior angle for every pair, from PyTorch ops in float64.
 at::Tensor composite_gaps(const Arguments& arguments);
 at::Tensor composite_distances(const Arguments& arguments);
-at::Tensor composite_angles(const Arguments& arguments);
+// At each row of tensor `parents`, towards each row of the other.
+at::Tensor composite_angles(const Arguments& arguments, int parents);
 
 // Adds `rows` into a table of `count` rows at `indices`, in a fixed order.
 at::Tensor scatter_rows(const at::Tensor& rows, const at::Tensor& indices, int64_t count);

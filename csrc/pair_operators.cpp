@@ -9,7 +9,8 @@ namespace {
 
 class Pairwise final : public Operator {
  public:
-  Pairwise(const char* name, PairValue value) : Operator(pair_signature(name, 1)), value_(value) {}
+  Pairwise(const char* name, PairValue value)
+      : Operator(signature_of(name, value)), value_(value) {}
 
   Outputs describe(const Arguments& arguments) const override {
     Output out{describe_rows(arguments), arguments.result_type};
@@ -35,15 +36,21 @@ class Pairwise final : public Operator {
     });
   }
 
-  bool has_backward_kernel() const override { return value_ != PairValue::kAngle; }
-
   Tensors composite(const Arguments& arguments) const override {
-    if (value_ == PairValue::kAngle) return {composite_angles(arguments)};
+    if (value_ == PairValue::kAngle) return {composite_angles(arguments, 0)};
+    if (value_ == PairValue::kScore) return {-composite_angles(arguments, 1).mT().contiguous()};
     if (value_ == PairValue::kDistance) return {composite_distances(arguments)};
     return {-(composite_gaps(arguments) + arguments.wide_scalar(0).reciprocal())};
   }
 
  private:
+  // oxy_angle_eval passes its y first, and errors use its names.
+  static Signature signature_of(const char* name, PairValue value) {
+    Signature out = pair_signature(name, 1);
+    if (value == PairValue::kScore) std::swap(out.tensors[0], out.tensors[1]);
+    return out;
+  }
+
   PairValue value_;
 };
 
@@ -112,6 +119,7 @@ void add_pair_operators(Operators& operators) {
   operators.push_back(std::make_unique<Pairwise>("pairwise_dist", PairValue::kDistance));
   operators.push_back(std::make_unique<Pairwise>("pairwise_inner", PairValue::kInner));
   operators.push_back(std::make_unique<Pairwise>("pairwise_angle", PairValue::kAngle));
+  operators.push_back(std::make_unique<Pairwise>("pairwise_score", PairValue::kScore));
   operators.push_back(std::make_unique<Select>("nearest", false));
   operators.push_back(std::make_unique<Select>("diameter", true));
 }

@@ -160,7 +160,7 @@ Tensors forward_autograd(const Call& call) {
 Tensors backward_autograd(const Call& call, const at::Tensor& upstream, at::TensorList saved,
                           int64_t wanted) {
   if (needs_composite(call.inputs) || has_tangent(upstream) || records_gradient(call.inputs) ||
-      records_gradient(upstream) || !find_operator(call.op).has_backward_kernel()) {
+      records_gradient(upstream)) {
     return backward_composite(call, upstream, saved, wanted);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

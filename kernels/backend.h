@@ -105,8 +105,10 @@ struct PairGradients {
   T* temperature = nullptr;
 };
 
-// Angles have no backward kernel.
-enum class PairValue { kDistance, kInner, kAngle };
+// kAngle is the exterior angle at x towards y, and kScore is minus the one at y towards x.
+enum class PairValue { kDistance, kInner, kAngle, kScore };
+
+constexpr bool is_angle(PairValue value) { return value >= PairValue::kAngle; }
 
 template <class T>
 struct Contrast {

@@ -23,7 +23,7 @@ void finish_tile(Tile<T>& tile, const StoreJob<T>& job) {
 }
 
 template <class T>
-void finish_tile(Tile<T>& tile, const AngleJob<T>& job) {
+[[gnu::flatten]] void finish_tile(Tile<T>& tile, const AngleJob<T> job) {
   using V = Vec<T>;
   const auto y_polars = tile.y_polars();
   for (int64_t i = 0; i < tile.rows; ++i) {
@@ -31,19 +31,7 @@ void finish_tile(Tile<T>& tile, const AngleJob<T>& job) {
     const Polar<V> x = tile.x_polar(i);
     for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
       const Polar<V> y = y_polars(j);
-      const V scale = PairTerms<V>(x, y).scale;
-      AngleTerms<V> terms(x, y, scale - V::load(tile.row(i) + j));
-      unsigned bits = lane_bits(terms.cancelled(scale, tile.threshold)) & tile.lanes_inside(j);
-      for (; bits != 0; bits &= bits - 1) {
-        const int lane = __builtin_ctz(bits);
-        AngleTerms<T> one(tile.operands.x.polar(tile.x_line(i)),
-                          tile.operands.y.polar(tile.y_line(j + lane)), terms.apart[lane]);
-        one.redo(tile.exact_angular(i, j + lane, one.flipped()));
-        const auto here = V::iota() == V(lane);
-        terms.apart = choose(here, one.apart, terms.apart);
-        terms.together = choose(here, one.together, terms.together);
-      }
-      terms.angle(x, y).store(out + j, lanes...);
+      job.entry(x, y, tile.angle_terms(i, j, x, y)).store(out + j, lanes...);
     });
   }
 }

@@ -16,10 +16,46 @@ struct PullJob {
   double* bends;  // one per task
 };
 
-// Gaps to pulls, in place. Adds to the columns' radial sums, and returns the row's sums.
-template <bool WantsCurvature, class T, class Weights>
-[[gnu::flatten]] Pull<Vec<T>> to_pulls(const Tile<T>& tile, int64_t i, const Weights& weights,
-                                       T* column_radial) {
+// A row's sums so far, and the columns'.
+template <class T, bool WantsCurvature>
+struct PullSums {
+  using V = Vec<T>;
+  T* column_radial;
+  V radial = 0;
+  V bend = 0;
+
+  void add(int64_t j, const Pull<V>& entry) {
+    (V::load(column_radial + j) + entry.radial_y).store(column_radial + j);
+    radial = radial + entry.radial_x;
+    if constexpr (WantsCurvature) bend = bend + entry.bend;
+  }
+};
+
+// Products to pulls, in place. Returns whether any entry had to be redone.
+template <class T, bool WantsCurvature>
+[[gnu::flatten]] bool to_pulls(Tile<T>& tile, int64_t i, const AngleWeights<T>& weights,
+                               PullSums<T, WantsCurvature>& sums) {
+  using V = Vec<T>;
+  const T* upstream = row_at(weights.upstream, tile.batch, tile.first_row + i) + tile.first_column;
+  const Polar<V> x = tile.x_polar(i);
+  const auto y_polars = tile.y_polars();
+  unsigned any_redone = 0;
+  for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
+    const Polar<V> y = y_polars(j);
+    const AngleTerms<V> terms = tile.angle_terms(i, j, x, y);
+    const Pull<V> entry =
+        weights.pull(tile.curv, x, y, terms, lanes_of<T>(tile.flipped[j / V::kLanes]),
+                     V::load(upstream + j, lanes...));
+    entry.pull.store(tile.row(i) + j);
+    sums.add(j, entry);
+    any_redone |= tile.redone[j / V::kLanes];
+  });
+  return any_redone != 0;
+}
+
+template <class T, bool WantsCurvature, class Weights>
+[[gnu::flatten]] bool to_pulls(Tile<T>& tile, int64_t i, const Weights& weights,
+                               PullSums<T, WantsCurvature>& sums) {
   using V = Vec<T>;
   alignas(64) T sinh_lengths[Tile<T>::kWidth];
   alignas(64) T distances[Tile<T>::kWidth];
@@ -38,6 +74,7 @@ template <bool WantsCurvature, class T, class Weights>
     return kIsDistance ? V::load(sinh_lengths + j) : V(0);
   };
 
+  const bool any_redone = tile.to_gaps(i);
   if constexpr (kIsDistance) tile.to_sinh_lengths(entries, sinh_lengths);
   if constexpr (kNeedsDistance) {
     V(0).store(distances + (columns - 1) / V::kLanes * V::kLanes);
@@ -52,17 +89,14 @@ template <bool WantsCurvature, class T, class Weights>
 
   const Polar<V> x = tile.x_polar(i);
   const auto y = tile.y_polars();
-  Pull<V> sums{0, 0, 0};
   for (int64_t j = 0; j < columns; j += V::kLanes) {
     const Pull<V> entry =
         pull_of<Weights::kValue>(curv, x, y(j), V::load(entries + j), sinh_length_at(j),
                                  distance_at(j), V::load(entry_weights + j));
     entry.pull.store(entries + j);
-    (V::load(column_radial + j) - entry.radial).store(column_radial + j);
-    sums.radial = sums.radial + entry.radial;
-    if constexpr (WantsCurvature) sums.bend = sums.bend + entry.bend;
+    sums.add(j, entry);
   }
-  return sums;
+  return any_redone;
 }
 
 // A tile's share of one side's gradient.
@@ -145,8 +179,8 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
 
   for (int64_t i = 0; i < tile.rows; ++i) {
     T* const entries = tile.row(i);
-    const bool any_redone = tile.to_gaps(i);
-    const Pull<V> sums = to_pulls<WantsCurvature>(tile, i, job.weights, column_radial);
+    PullSums<T, WantsCurvature> sums{column_radial};
+    const bool any_redone = to_pulls(tile, i, job.weights, sums);
     bend = bend + sums.bend;
 
     // A redone entry would cancel in the products below, so it pulls along its chord.
@@ -155,13 +189,14 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
       if (pull == 0) return;
       of_x.start();
       of_y.start();
+      const bool flipped = (tile.flipped[j / V::kLanes] >> j % V::kLanes & 1U) != 0;
       tile.along_chord(
-          i, j, false, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
+          i, j, flipped, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
             const auto add = [&](T* to, ExactV scale) {
               fma(scale, element, ExactV::load(to + at, lanes...)).store(to + at, lanes...);
             };
-            if (of_x.data) add(of_x.data + i * of_x.stride, -pull * chord.inverse);
-            if (of_y.data) add(of_y.data + j * of_y.stride, pull);
+            if (of_x.data) add(of_x.data + i * of_x.stride, -pull * chord.of_x());
+            if (of_y.data) add(of_y.data + j * of_y.stride, -pull * chord.of_y());
           });
     };
     if (any_redone) tile.for_each_redone(pull_along_chord);

@@ -51,7 +51,9 @@ struct Tile {
   int64_t rows = 0;
   int64_t first_column = 0;
   int64_t columns = 0;
-  unsigned redone[kVectors] = {};  // lane bits, for the row last given to `to_gaps`
+  // Lane bits, for the row last converted.
+  unsigned redone[kVectors] = {};
+  unsigned flipped[kVectors] = {};  // of those redone, the angles whose chords turn y round
 
   T* row(int64_t i) const { return values + i * kStride; }
   int64_t x_line(int64_t i) const { return batch * operands.x.pitch + first_row + i; }
@@ -98,6 +100,16 @@ struct Tile {
     }
     if (any) redo_row(i);
     return any != 0;
+  }
+
+  // From the products of row i at columns j on.
+  AngleTerms<V> angle_terms(int64_t i, int64_t j, const Polar<V>& x, const Polar<V>& y) {
+    const V scale = PairTerms<V>(x, y).scale;
+    AngleTerms<V> terms(x, y, scale - V::load(row(i) + j));
+    redone[j / kLanes] = lane_bits(terms.cancelled(scale, threshold)) & lanes_inside(j);
+    if (redone[j / kLanes] != 0) redo_angles(i, j, terms);
+    flipped[j / kLanes] = redone[j / kLanes] & lane_bits(terms.flipped());
+    return terms;
   }
 
   // Gaps to distances, from and to rows of the tile's width.
@@ -180,6 +192,18 @@ struct Tile {
           }
         }
       }
+    }
+  }
+
+  [[gnu::noinline]] void redo_angles(int64_t i, int64_t j, AngleTerms<V>& terms) const {
+    for (unsigned bits = redone[j / kLanes]; bits != 0; bits &= bits - 1) {
+      const int lane = __builtin_ctz(bits);
+      AngleTerms<T> one(operands.x.polar(x_line(i)), operands.y.polar(y_line(j + lane)),
+                        terms.apart[lane]);
+      one.redo(exact_angular(i, j + lane, one.flipped()));
+      const auto here = V::iota() == V(lane);
+      terms.apart = choose(here, one.apart, terms.apart);
+      terms.together = choose(here, one.together, terms.together);
     }
   }
 

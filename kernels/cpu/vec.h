@@ -216,6 +216,14 @@ unsigned lane_bits(Mask<T> mask) {
 #endif
 }
 
+// The inverse of lane_bits.
+template <class T>
+Mask<T> lanes_of(unsigned bits) {
+  using Raw = typename Mask<T>::Raw;
+  return {(((Raw{} + static_cast<int>(bits)) >> __builtin_convertvector(Vec<T>::iota().raw, Raw)) &
+           1) != 0};
+}
+
 // Lane i is lane Index(i) of a followed by b.
 template <auto Index, class T>
 Vec<T> shuffle(Vec<T> a, Vec<T> b) {

@@ -59,10 +59,13 @@ template <class T>
 Vec<T> atan2(Vec<T> y, Vec<T> x) {
   const Vec<T> across = magnitude(x);
   const auto steep = y > across;
-  Vec<T> t = choose(steep, across, y) / choose(steep, y, across);
-  // Halving the angle twice leaves t < 0.2.
-  for (int k = 0; k < 2; ++k) t = t / (1 + sqrt(1 + t * t));
-  Vec<T> angle = 4 * t * series<InverseOdds, 6, 12>(-t * t);
+  const Vec<T> low = choose(steep, across, y);
+  const Vec<T> high = choose(steep, y, across);
+  // Past π/8 the angle is taken from π/4, which leaves |t| < 0.42.
+  const auto past = low > (std::numbers::sqrt2 - 1) * high;
+  const Vec<T> t = choose(past, low - high, low) / choose(past, low + high, high);
+  Vec<T> angle = choose(past, Vec<T>(std::numbers::pi / 4), Vec<T>(0)) +
+                 t * series<InverseOdds, 9, 20>(-t * t);
   angle = choose(steep, std::numbers::pi / 2 - angle, angle);
   return choose(x < 0, std::numbers::pi - angle, angle);
 }

@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kLineThreads, 1)
     const Pull<T> pull =
         pull_of<Weights::kValue>(curv, own.polar(line), other.polar(batch * partners + k), gap,
                                  sinh_length, curv.distance(gap, sinh_length), weight);
-    sums = sums + LinePull{pull.radial, pull.bend};
+    sums = sums + LinePull{pull.radial_x, pull.bend};
     const Chord<T> chord(other.norm[batch * partners + k], own.norm[line], curv.value);
     pulls.set(k, pull.pull);
     highs.set(k, chord.high);

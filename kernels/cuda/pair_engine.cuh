@@ -51,6 +51,8 @@ class PairEngine : public EngineBase<T> {
     double* bends = zeros<double>(blocks + (x_sums + y_sums) * 2 * sizeof(T) / sizeof(double));
     T* sums = reinterpret_cast<T*>(bends + blocks);
     PullJob<T, Weights> job{weights, pull_panel(), {}, {}, grads.curv ? bends : nullptr};
+    if (std::is_same_v<Weights, AngleWeights<T>>)
+      job.out.flipped = allocate<bool>(context_, panel_size());
     if (grads.x) job.x = {sums, sums + x_sums, row_slots};
     if (grads.y) job.y = {sums + 2 * x_sums, sums + 2 * x_sums + y_sums, column_slots};
 

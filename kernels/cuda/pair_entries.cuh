@@ -49,6 +49,16 @@ struct Entries {
     if (entry.redone) entry.gap = terms.radial + angular;
   }
 
+  __device__ __forceinline__ AngleTerms<T> angle_terms(Entry<T>& entry, const PairTerms<T>& pair,
+                                                       T product) const {
+    AngleTerms<T> terms(entry.x, entry.y, pair.scale - product);
+    entry.redone = entry.valid && terms.cancelled(pair.scale, threshold);
+    const T exact = exact_angular(entry, terms.flipped());
+    if (entry.redone) terms.redo(exact);
+    return terms;
+  }
+
+ private:
   // The angular term of a redone entry.
   __device__ __forceinline__ T exact_angular(const Entry<T>& entry, bool flipped) const {
     if (operands.dim <= kSoloRedoDim) {
@@ -65,7 +75,6 @@ struct Entries {
     return own;
   }
 
- private:
   // By one thread, or by the whole warp.
   __device__ T angular_of(int64_t row, int64_t column, bool flipped, bool by_warp) const {
     const Side<T>& x = operands.x.side;

@@ -12,6 +12,10 @@ inline constexpr int kTile = 64;
 // The odd stride lets a thread walk a row or a column without bank conflicts.
 inline constexpr int kTileStride = kTile + 1;
 
+struct NoColumn {
+  __device__ int64_t operator()(int /*row*/) const { return -1; }
+};
+
 template <class T>
 struct TileEntry : Entry<T> {
   int i;

@@ -33,6 +33,7 @@ template <class N>
 struct Polar {
   N field[kPolarFields];
   LF_FN const N& operator[](PolarField index) const { return field[index]; }
+  LF_FN N cosh_radius() const { return N(0.5) * (field[kDecay] + 1 / field[kDecay]); }
 };
 
 // Element `index` of the pseudo-random vector (SplitMix64's mixer).
@@ -120,7 +121,6 @@ LF_FN N chord_element(const N& high, const N& low, const N& x, const N& y) {
 }
 
 // The slow path: the angular term from the chord x − (ρ_x/ρ_y)·y, with the ratio in two parts.
-// Its gradients are chord/ratio for x and −chord for y.
 template <class T>
 struct Chord {
   T high;
@@ -142,6 +142,9 @@ struct Chord {
   LF_FN N element(const N& x, const N& y) const {
     return chord_element(N(high), N(low), x, y);
   }
+  // The angular term's gradients, as multiples of the chord.
+  LF_FN T of_x() const { return inverse; }
+  LF_FN T of_y() const { return high < 0 ? 1 : -1; }
   LF_FN T angular(T squared_length) const {
     return squared_length > 0 && squared_length < unresolved ? T(NAN)
                                                              : squared_length * inverse / 2;
@@ -205,7 +208,7 @@ struct AngleTerms {
   LF_FN auto cancelled(const N& scale, const N& threshold) const {
     return (apart < threshold * scale) | (together < threshold * (scale + norms));
   }
-  LF_FN bool flipped() const { return together < apart; }
+  LF_FN auto flipped() const { return together < apart; }
   // Takes the smaller of the two from its chord.
   LF_FN void redo(const N& exact) {
     const bool was_flipped = flipped();
@@ -213,12 +216,18 @@ struct AngleTerms {
     together = was_flipped ? exact : 2 * norms - exact;
   }
 
+  // ρ_x·ρ_y·sin θ, for the angle θ at the origin. A chord no longer than the rounding of its ratio
+  // counts as none.
+  LF_FN N sideways() const {
+    const N length = root(apart) * root(together);
+    return choose(length <= N(kSingle<N> ? 0x1p-46 : 0x1p-49) * norms, N(0), length);
+  }
+
   // At x, towards y; as ExteriorAngle in ops/cones.h, with both lengths times ρ_x.
   LF_FN N angle(const Polar<N>& x, const Polar<N>& y) const {
-    const N cosh_r = N(0.5) * (x[kDecay] + 1 / x[kDecay]);
-    const N outward = -(x[kNorm] * PairTerms<N>(x, y).slope + cosh_r * apart);
-    const N sideways = root(apart) * root(together);
-    return atan2(sideways, choose(sideways + magnitude(outward) <= N(0), N(1), outward));
+    const N outward = -(x[kNorm] * PairTerms<N>(x, y).slope + x.cosh_radius() * apart);
+    const N across = sideways();
+    return atan2(across, choose(across + magnitude(outward) <= N(0), N(1), outward));
   }
 };
 
@@ -228,8 +237,9 @@ LF_FN N gap_bend(const N& radial, const Polar<N>& x, const Polar<N>& y) {
   return N(-0.5) * radial * (x[kDrop] + (1 - x[kDrop]) * y[kDrop] + x[kTanh] * y[kTanh]);
 }
 
-// A row's gradient is of_row·x − of_centre·centre − Σ pull·z_other, where pull = ∂loss/∂gap,
-// `angular` is Σ pull·ρ_other and `radial` is Σ pull·slope. At the origin the first term vanishes.
+// A row's gradient is of_row·x − of_centre·centre − Σ pull·z_other, with the Pull of
+// pair/jobs.h: `angular` is Σ pull·ρ_other and `radial` is the sum of its radial parts. At the
+// origin the first term vanishes.
 struct RowGradient {
   double of_row;
   double of_centre;

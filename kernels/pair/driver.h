@@ -33,8 +33,8 @@ void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, 
                         {}};
     pairs.rows[problem.n == 1 ? 0 : 1].inner_stride = 0;
     rows(context, pairs, {out});
-  } else if (value == PairValue::kAngle) {
-    Engine(context, problem, {.strict = true}).sweep(AngleJob<T>{out});
+  } else if (is_angle(value)) {
+    Engine(context, problem, {.strict = true}).sweep(AngleJob<T>{value, out});
   } else {
     Engine(context, problem, {}).sweep(StoreJob<T>{value, out});
   }
@@ -43,13 +43,14 @@ void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, 
 template <class Engine, class T>
 void pairwise_backward(Context& context, const PairProblem<T>& problem, PairValue value,
                        Strided<T> upstream, const PairGradients<T>& grads) {
-  Engine engine(context, problem, {.backward = true});
-  const auto ready = [](int64_t, int64_t) {};
-  const BendSums bends =
-      value == PairValue::kDistance
-          ? engine.pull(MatrixWeights<T, PairValue::kDistance>{upstream}, grads, ready)
-          : engine.pull(MatrixWeights<T, PairValue::kInner>{upstream}, grads, ready);
-  finish_scalars(engine, ScalarGradients<T>{problem.curv, grads, bends});
+  Engine engine(context, problem, {.backward = true, .strict = is_angle(value)});
+  const auto pull = [&](const auto& weights) {
+    const BendSums bends = engine.pull(weights, grads, [](int64_t, int64_t) {});
+    finish_scalars(engine, ScalarGradients<T>{problem.curv, grads, bends});
+  };
+  if (value == PairValue::kDistance) pull(MatrixWeights<T, PairValue::kDistance>{upstream});
+  if (value == PairValue::kInner) pull(MatrixWeights<T, PairValue::kInner>{upstream});
+  if (is_angle(value)) pull(AngleWeights<T>{value, upstream});
 }
 
 template <class Engine, class T>

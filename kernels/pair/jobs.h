@@ -29,10 +29,32 @@ struct StoreJob {
   T* out;
 };
 
-// Writes the exterior angle at each row of x towards each row of y.
+// The two points of an exterior angle, which lies at the parent.
+template <class N>
+struct Corner {
+  Polar<N> parent;
+  Polar<N> child;
+
+  LF_FN Corner(PairValue value, const Polar<N>& x, const Polar<N>& y) {
+    LF_UNROLL
+    for (int k = 0; k < kPolarFields; ++k) {
+      parent.field[k] = value == PairValue::kAngle ? x.field[k] : y.field[k];
+      child.field[k] = value == PairValue::kAngle ? y.field[k] : x.field[k];
+    }
+  }
+};
+
+// Writes every angle or score.
 template <class T>
 struct AngleJob {
+  PairValue value;
   T* out;
+
+  template <class N>
+  LF_FN N entry(const Polar<N>& x, const Polar<N>& y, const AngleTerms<N>& terms) const {
+    const Corner<N> corner(value, x, y);
+    return T(value == PairValue::kAngle ? 1 : -1) * terms.angle(corner.parent, corner.child);
+  }
 };
 
 // Keeps each row's k best entries, in one heap per slot.
@@ -160,9 +182,10 @@ struct SoftmaxWeights {
 // One entry's part in the gradients.
 template <class N>
 struct Pull {
-  N pull;    // ∂loss/∂gap
-  N radial;  // pull · slope
-  N bend;    // κ·∂loss/∂κ
+  N pull;      // ∂loss/∂(the angular term)
+  N radial_x;  // cosh r · ∂loss/∂ρ, with the angular term held
+  N radial_y;
+  N bend;  // κ·∂loss/∂κ
 };
 
 // Entries with no weight, or at distance 0, give zeros even beside a NaN.
@@ -179,9 +202,56 @@ LF_FN Pull<N> pull_of(const Curvature<T>& curv, const Polar<N>& x, const Polar<N
     pull = weight * inverse;
     bend = weight * curv.bend(gap, inverse, distance);
   }
-  return {choose(idle, N(0), pull), choose(idle, N(0), pull * terms.slope),
+  const N radial = choose(idle, N(0), pull * terms.slope);
+  return {choose(idle, N(0), pull), radial, -radial,
           choose(idle, N(0), bend + pull * gap_bend(terms.radial, x, y))};
 }
+
+// With θ the angle at the origin and β the triangle's angle at y, the exterior angle φ has
+//
+//   ∂φ/∂θ = sinh r_y·cos β/sinh δ,   ∂φ/∂r_x = sin φ·coth δ,   ∂φ/∂r_y = −sin β/sinh δ.
+//
+// Where `flipped`, the angular term is ρ_x·ρ_y + x·y. A collinear pair gives zeros.
+template <class T, class N, class Flag>
+LF_FN Pull<N> pull_of_angle(const Curvature<T>& curv, const Polar<N>& x, const Polar<N>& y,
+                            const AngleTerms<N>& angle, const Flag& flipped, const N& weight) {
+  const PairTerms<N> terms(x, y);
+  const N gap = terms.radial + angle.apart;
+  const N sideways = angle.sideways();
+  const auto idle = (weight == N(0)) | ((sideways == N(0)) & (N(0) <= gap));
+
+  const N inverse = N(1) / curv.sinh_length(gap);
+  const N cosh_x = x.cosh_radius();
+  const N cosh_y = y.cosh_radius();
+  const N of_theta =
+      (cosh_y * (angle.apart * inverse) - y[kNorm] * (terms.slope * inverse)) * inverse;
+  const N pull = choose(flipped, -weight, weight) * of_theta / sideways;
+  // Holding the angular term while a norm grows turns θ back.
+  const N turned = pull * choose(flipped, angle.together, angle.apart);
+  const N lean = weight * (sideways * inverse);
+  const N of_x = (lean * ((1 + curv.value * gap) * inverse) - cosh_x * turned) / x[kNorm];
+  const N of_y = -(lean * inverse + cosh_y * turned) / y[kNorm];
+  const N bend = (T(0.5) * curv.value) * weight * of_theta * (sideways / (cosh_x * cosh_y));
+  return {choose(idle, N(0), pull), choose(idle, N(0), of_x), choose(idle, N(0), of_y),
+          choose(idle, N(0), bend)};
+}
+
+// The backward job for angles and scores, which are not functions of their gaps.
+template <class T>
+struct AngleWeights {
+  PairValue value;
+  Strided<T> upstream;
+
+  template <class N, class Flag>
+  LF_FN Pull<N> pull(const Curvature<T>& curv, const Polar<N>& x, const Polar<N>& y,
+                     const AngleTerms<N>& terms, const Flag& flipped, const N& weight) const {
+    const Corner<N> corner(value, x, y);
+    const bool at_x = value == PairValue::kAngle;
+    const Pull<N> found =
+        pull_of_angle(curv, corner.parent, corner.child, terms, flipped, at_x ? weight : -weight);
+    return at_x ? found : Pull<N>{found.pull, found.radial_y, found.radial_x, found.bend};
+  }
+};
 
 // Partial sums of κ·∂loss/∂κ, in device memory.
 struct BendSums {

@@ -1,5 +1,6 @@
 """Exchanges the contrastive loss's rows between the ranks of a process group."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -27,18 +28,18 @@ def agree_on_counts(
     low, high = 0, -1
     if target is not None and (labels := target[target != ignore_index]).numel() > 0:
         low, high = int(labels.min()), int(labels.max())
-    # A gather of unequal sizes would hang or abort.
+    # A gather of unequal sizes would hang or abort, and one of unequal dtypes would misread them.
     sent = [y, x if symmetric else y]
-    row_bytes = [rows.shape[:-2].numel() * rows.size(-1) * rows.element_size() for rows in sent]
-    own = torch.tensor([x.size(-2), y.size(-2), y.size(-1), low, high, *row_bytes], device=x.device)
+    kinds = [zlib.crc32(f"{r.dtype}{r.shape[:-2]}{r.size(-1)}".encode()) for r in sent]
+    own = torch.tensor([x.size(-2), y.size(-2), y.size(-1), low, high, *kinds], device=x.device)
     everyone = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
     distributed.all_gather(everyone, own, group=group)
     facts = torch.stack(everyone).tolist()
 
-    for rank, (n, m, width, low, high, *row_bytes) in enumerate(facts):
+    for rank, (n, m, width, low, high, *kinds) in enumerate(facts):
         if width != facts[0][2]:
             problem = f"y has {width} columns, but on rank 0 it has {facts[0][2]}"
-        elif row_bytes != facts[0][5:]:
+        elif kinds != facts[0][5:]:
             problem = "x or y has another dtype or shape than on rank 0; only the rows may differ"
         elif low < 0 or high >= m:
             problem = f"target has the label {low if low < 0 else high}, but y has {m} rows there"

@@ -88,9 +88,9 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
       return PairGradients<T>{false, results.add(batch * n * width), results.add(batch * m * width),
                               results.add(1), temperature ? results.add(1) : nullptr};
     };
-    for (const PairValue value : {PairValue::kDistance, PairValue::kInner, PairValue::kAngle}) {
+    for (const PairValue value :
+         {PairValue::kDistance, PairValue::kInner, PairValue::kAngle, PairValue::kScore}) {
       kernels.pairwise(context, problem, value, results.add(batch * n * m));
-      if (value == PairValue::kAngle) continue;
       kernels.pairwise_backward(context, problem, value, {upstream.data(), n * m, m},
                                 gradients(false));
     }

@@ -8,6 +8,7 @@ import torch
 
 import lorentzflow as lf
 import reference as ref
+from lorentzflow._native import WITH_TIME, call
 from lorentzflow.compat import meru
 from samples import points
 
@@ -46,7 +47,11 @@ class Op:
         if self.name in ("flow_loss", "alignment_loss"):
             return partial(_hfm_loss, function or getattr(lf.hfm, self.name))
         if self.name == "pairwise_angle" and module is lf:
-            return lambda x, y, k: -meru.oxy_angle_eval(x[..., 1:], y[..., 1:], k).mT
+            return lambda x, y, k: call(self.name, (x, y), (k,), WITH_TIME)[0]
+        if self.name == "pairwise_score":
+            if module is ref:
+                return lambda x, y, k: -ref.pairwise_angle(x, y, k).mT
+            return lambda x, y, k: meru.oxy_angle_eval(x[..., 1:], y[..., 1:], k)
         return function
 
     @property
@@ -102,4 +107,5 @@ PAIR_OPS = [
 OPS = ROW_OPS + PAIR_OPS
 # These take no batch dimensions, or are reached through an adapter.
 HFM_OPS = [Op("flow_loss", "pvpptkT"), Op("alignment_loss", "ssTTkT")]
-ALL_OPS = [*OPS, *HFM_OPS, Op("pairwise_angle", "ppk")]
+ANGLE_OPS = [Op("pairwise_angle", "ppk"), Op("pairwise_score", "ppk")]
+ALL_OPS = [*OPS, *HFM_OPS, *ANGLE_OPS]

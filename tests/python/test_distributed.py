@@ -85,7 +85,12 @@ def worker(rank, store):
     x = lf.expmap0(torch.randn(3, 4))
     with pytest.raises(ValueError, match="on rank 1, target has the label 3, but y has 3 rows"):
         lf.info_nce(x, x, torch.arange(3) + rank, temperature=0.1, group=distributed.group.WORLD)
-    for y in (x.double() if rank else x, x.expand(1 + rank, -1, -1)):
+    for y in (
+        x.double() if rank else x,
+        x.half() if rank else x.bfloat16(),
+        x.expand(1 + rank, -1, -1),
+        x.expand(1 + rank, 2 - rank, -1, -1),
+    ):
         with pytest.raises(ValueError, match="on rank 1, x or y has another dtype or shape"):
             lf.info_nce(x, y, temperature=0.1, group=distributed.group.WORLD)
     distributed.barrier()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import lorentzflow as lf
 import reference as ref
-from op_table import ALL_OPS, PAIR_OPS
+from op_table import ANGLE_OPS, PAIR_OPS
 from samples import (
     DIMS,
     assert_gradients,
@@ -193,12 +193,42 @@ def test_float64_is_near_its_own_precision(pair_backend):
 
 @pytest.mark.parametrize("dim", [1, 2, 33, 512])
 def test_pairwise_angles(pair_backend, dim):
+    angles, scores = (partial(pair_backend, op.fused) for op in ANGLE_OPS)
     x, y, _ = (rows[::2] for rows in hard_cases(dim, 0.5))
     x, y = x[x[:, 1:].any(-1)], torch.cat([y, x[::7], -x[::7]])
-    found, wanted = pair_backend(ALL_OPS[-1].fused, x, y, 0.5), ref.pairwise_angle(x, y, 0.5)
+    wanted = ref.pairwise_angle(x, y, 0.5)
     contracted = (ref.pairwise_dist(x, y, 0.5) > 5e-4) | (wanted == 0)
-    assert_relative(found[contracted], wanted[contracted], 1e-4, 1e-5)
-    assert not pair_backend(ALL_OPS[-1].fused, torch.zeros_like(x), y, 0.5).any()
+    for found in (angles(x, y, 0.5), -scores(x, y, 0.5).mT):
+        assert_relative(found[contracted], wanted[contracted], 1e-4, 1e-5)
+    assert not angles(torch.zeros_like(x), y, 0.5).any()
+
+
+@pytest.mark.parametrize("op", ANGLE_OPS, ids=repr)
+@pytest.mark.parametrize(("rows", "dim"), [(9, 2), (140, 3), (20, 70), (140, 33)])
+@pytest.mark.parametrize("radius", [0.01, 1.0, 6.0])
+@pytest.mark.parametrize("kind", ["unrelated", "close", "opposite", "bunched"])
+def test_angle_gradients(pair_backend, op, rows, dim, radius, kind):
+    x, y = (points(rows, dim, radius=radius, dtype=torch.float64) for _ in "xy")
+    noise = 1e-3 * directions(rows, dim + 1) * x[:, 1:].norm(dim=-1, keepdim=True)
+    if kind in ("close", "opposite"):
+        y = (x + noise) * (1.01 if kind == "close" else -0.7)
+    if kind == "bunched":
+        x, y = (p[:, 1:].norm(dim=-1, keepdim=True) * (1 + 0.01 * p / p[:, :1]) for p in (x, y))
+        x, y = (p / dim**0.5 + 0.01 * noise.roll(k, 0) for k, p in enumerate((x, y)))
+    inputs = [x.float(), y.float(), torch.tensor(0.8)]
+    # Close pairs would drown the others, so they also get a turn without a weight.
+    dense = torch.rand(rows, rows)
+    for upstream in (dense, dense.diag().diag(), dense - dense.diag().diag()):
+        assert_gradients(partial(pair_backend, op.fused), op.reference, inputs, upstream=upstream)
+
+
+@pytest.mark.parametrize("op", ANGLE_OPS, ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_collinear_angles_have_no_gradient(pair_backend, op, dtype):
+    x = torch.tensor([0.0, 1, 3, 7, -1, -5], dtype=dtype)[:, None] * torch.tensor([9, 1, 1.25, -3])
+    _, found = gradients(partial(pair_backend, op.fused), [x, x, torch.tensor(0.8)])
+    for gradient in found:
+        assert_within(gradient, 1e-12)
 
 
 @pytest.mark.parametrize(("n", "m", "symmetric"), [(700, 9000, False), (2100, 2100, True)])

@@ -84,7 +84,7 @@ def oxy_angle_eval(x: Tensor, y: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) 
             f"oxy_angle_eval: x and y must have shape (..., rows, D), got {tuple(x.shape)} and "
             f"{tuple(y.shape)}"
         )
-    return (-_pairwise("pairwise_angle", x, y, curv)).mT.contiguous()
+    return call("pairwise_score", (y, x), (curv,), SPACE_ONLY)[0]
 
 
 def contrastive_loss(
