@@ -14,6 +14,8 @@ class TwoTermLoss : public Operator {
  public:
   using Operator::Operator;
 
+  bool returns_terms() const override { return true; }
+
  protected:
   // The last two tensors.
   static std::size_t prototypes(const Arguments& arguments) {

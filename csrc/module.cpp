@@ -14,6 +14,7 @@ namespace py = pybind11;
 
 // call(op: str, tensors: tuple, scalars: tuple, settings: tuple) -> tuple of tensors, or None for
 // any argument that is not a plain tensor or number, which is left to the Python side.
+template <auto Dispatch>
 PyObject* call(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 4 && PyUnicode_Check(arguments[0]) && PyTuple_Check(arguments[1]) &&
@@ -51,7 +52,7 @@ PyObject* call(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t coun
   Tensors outputs;
   {
     const py::gil_scoped_release unlocked;
-    outputs = dispatch({op, inputs, numbers, settings});
+    outputs = Dispatch({op, inputs, numbers, settings});
   }
   py::tuple result(outputs.size());
   for (std::size_t k = 0; k < outputs.size(); ++k) {
@@ -83,10 +84,12 @@ py::dict cpu_levels() {
 }  // namespace lf
 
 PYBIND11_MODULE(_C, module) {
+  const auto fast = [](const char* name, auto* function) {
+    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)),
+                       METH_FASTCALL, nullptr};
+  };
   static PyMethodDef methods[] = {
-      {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(lf::call)), METH_FASTCALL,
-       nullptr},
-      {}};
+      fast("call", &lf::call<lf::dispatch>), fast("call_terms", &lf::call<lf::dispatch_terms>), {}};
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw pybind11::error_already_set();
   module.def("argument_names", lf::argument_names);
   module.def("cpu_isa", [] { return lf::cpu_backend().name; });

@@ -76,7 +76,9 @@ Tensors run_backward_kernel(const Call& call, const at::Tensor& upstream, at::Te
   bool matches = saved.size() + 1 == outputs.size();
   for (std::size_t k = 0; matches && k < outputs.size(); ++k) {
     const at::Tensor& given = k == 0 ? upstream : saved[k - 1];
-    matches = given.sizes() == concrete(outputs[k].sizes) && given.device() == arguments.device &&
+    const bool of_total = k == 0 && given.dim() == 0 && arguments.op.returns_terms();
+    matches = (of_total || given.sizes() == concrete(outputs[k].sizes)) &&
+              given.device() == arguments.device &&
               (given.scalar_type() == outputs[k].dtype ||
                (given.is_floating_point() && at::isFloatingType(outputs[k].dtype)));
   }

@@ -80,6 +80,9 @@ class Operator {
   virtual void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
                         Tensors& gradients) const = 0;
 
+  // If so, the result is a total and its terms, and `upstream` may be that of the total alone.
+  virtual bool returns_terms() const { return false; }
+
   // The outputs that callers read, from differentiable PyTorch ops in float64.
   virtual Tensors composite(const Arguments& arguments) const = 0;
 
@@ -106,5 +109,7 @@ Tensors run_composite(const Call& call);
 
 // torch.ops.lorentzflow.forward, through the dispatcher.
 Tensors dispatch(const Call& call);
+// For an op that `returns_terms`: each of them, as a tensor of its own.
+Tensors dispatch_terms(const Call& call);
 
 }  // namespace lf

@@ -4,6 +4,7 @@
 // made any earlier: above them, functorch's wrappers hide a forward gradient, and it would be lost.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -75,7 +76,8 @@ Tensors backward_composite(const Call& call, const at::Tensor& upstream, at::Ten
   Tensors inputs;
   for (const at::Tensor& input : call.inputs) inputs.push_back(input.alias());
   const Tensors variables = wanted_of(inputs, wanted);
-  const at::Tensor result = run_composite({call.op, inputs, call.numbers, call.settings})[0];
+  at::Tensor result = run_composite({call.op, inputs, call.numbers, call.settings})[0];
+  if (upstream.dim() == 0 && find_operator(call.op).returns_terms()) result = result[0];
   // Tracers call in with the GIL held, which the engine refuses.
   std::optional<pybind11::gil_scoped_release> unlocked;
   if (PyGILState_Check() != 0) unlocked.emplace();
@@ -145,6 +147,27 @@ struct Fused : torch::autograd::Function<Fused> {
   }
 };
 
+// Indexing a result would cost a node, and two launches to spread the total's gradient.
+struct FusedTerms : torch::autograd::Function<FusedTerms> {
+  static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming)
+
+  static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList inputs,
+                         const Call& call, Tensors* outputs) {
+    const at::AutoDispatchBelowADInplaceOrView untracked_views;
+    return Fused::forward(context, inputs, call, outputs).unbind();
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, Tensors upstream) {
+    const auto term = std::find_if(upstream.begin() + 1, upstream.end(),
+                                   [](const at::Tensor& given) { return given.defined(); });
+    if (term == upstream.end()) return Fused::backward(context, upstream);
+    for (at::Tensor& given : upstream) {
+      if (!given.defined()) given = at::zeros_like(*term);
+    }
+    return Fused::backward(context, {at::stack(upstream)});
+  }
+};
+
 Tensors forward_autograd(const Call& call) {
   if (needs_composite(call.inputs)) return run_composite(call);
   if (records_gradient(call.inputs)) {
@@ -198,6 +221,16 @@ Tensors dispatch(const Call& call) {
                               .findSchemaOrThrow("lorentzflow::forward", "")
                               .typed<decltype(as_forward<run_kernel>)>();
   return kOp.call(call.op, call.inputs, call.numbers, call.settings);
+}
+
+Tensors dispatch_terms(const Call& call) {
+  Tensors outputs;
+  if (!needs_composite(call.inputs) && records_gradient(call.inputs))
+    return FusedTerms::apply(call.inputs, call, &outputs);
+  // What `unbind` returns could not be changed in place.
+  const at::Tensor result = dispatch(call)[0];
+  for (int64_t k = 0; k < result.size(0); ++k) outputs.push_back(result[k]);
+  return outputs;
 }
 
 TORCH_LIBRARY(lorentzflow, library) {

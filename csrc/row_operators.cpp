@@ -61,6 +61,20 @@ Signature signature_of() {
   return signature;
 }
 
+// Allocates the gradient of an input that is broadcast so widely that a sum for each thread takes
+// less room than its terms.
+Summed summed_gradient(Launch& launch, Tensors& gradients, int input, const Grid& grid) {
+  const at::Tensor& of = launch.arguments.tensor(input);
+  if (!launch.wants(input) || !launch.backend.sums_broadcasts) return {};
+  const int64_t copies = grid.outer() * grid.inner() * of.size(-1) / of.numel();
+  if (copies < 4 * int64_t{launch.threads()}) return {};
+  at::Tensor gradient = launch.empty(of.sizes(), launch.arguments.compute_type);
+  const auto strides = grid.strides(gradient, 1);
+  if (!strides) return {};
+  gradients[input] = std::move(gradient);
+  return {of.numel(), of.size(-1), strides->first, strides->second};
+}
+
 class RowOperator : public Operator {
  public:
   template <class Op>
@@ -110,7 +124,11 @@ class RowOperator : public Operator {
       RowGradients<T> grads;
       grads.upstream =
           launch.source(upstream, grid, time_of(arguments, output_), output_ != Kind::kScalar);
-      for (int k = 0; k < rows_; ++k) grads.rows[k] = launch.row_gradient(gradients, k, grid);
+      for (int k = 0; k < rows_; ++k) {
+        grads.summed[k] = summed_gradient(launch, gradients, k, grid);
+        grads.rows[k] = grads.summed[k].size > 0 ? destination(gradients[k])
+                                                 : launch.row_gradient(gradients, k, grid);
+      }
       grads.curv = launch.gradient<T>(gradients, arguments.scalar_input(kCurv), per_row);
       grads.param = launch.gradient<T>(gradients, arguments.scalar_input(kParam), per_row);
       kernels.rows_backward(launch, problem<T>(launch, grid), grads);

@@ -63,6 +63,7 @@ class TwoTerms {
   T* begin_backward(const at::Tensor& upstream, int64_t later, Tensors& gradients) {
     const Arguments& arguments = launch_.arguments;
     upstream_ = launch_.contiguous<T>(upstream);
+    of_total_alone_ = upstream.dim() == 0;
     curv_ = launch_.gradient<T>(gradients, arguments.scalar_input(kCurv), 1 + rows_ + later);
     temperature_ = launch_.gradient<T>(gradients, arguments.scalar_input(kTemperature), {});
     return curv_ ? curv_ + 1 + rows_ : nullptr;
@@ -84,7 +85,9 @@ class TwoTerms {
 
  private:
   int contrast_term() const { return 3 - row_term_; }
-  Factor<T> factor(int term) const { return {upstream_ + term, upstream_, weights_[term]}; }
+  Factor<T> factor(int term) const {
+    return {upstream_, weights_[term], of_total_alone_ ? nullptr : upstream_ + term};
+  }
 
   Launch& launch_;
   const Kernels<T>& kernels_;
@@ -93,6 +96,7 @@ class TwoTerms {
   int row_term_;
   T weights_[3];  // in the total
   const T* upstream_ = nullptr;
+  bool of_total_alone_ = false;
   T* temperature_ = nullptr;
   T* curv_ = nullptr;
 };

@@ -64,7 +64,7 @@ LF_FN int64_t class_of(const Labels& problem, int64_t row) {
 
 template <class T>
 LF_FN T value_of(const Factor<T>& factor) {
-  return factor.total ? *factor.own + factor.weight * *factor.total : *factor.own;
+  return factor.weight * *factor.total + (factor.own ? *factor.own : T(0));
 }
 
 // Each row's upstream, when it comes as that of their mean.

@@ -68,12 +68,20 @@ struct RowProblem {
   Scalar<T> param;
 };
 
-// The upstream gradient of one term of a loss: *own + weight · *total, where `total` may be null.
+// The upstream gradient of one term of a loss: weight · *total + *own, where `own` may be null.
 template <class T>
 struct Factor {
-  const T* own = nullptr;
   const T* total = nullptr;
-  T weight = 0;
+  T weight = 1;
+  const T* own = nullptr;
+};
+
+// The gradient of a broadcast input, in the input's own shape and in the type computed in.
+struct Summed {
+  int64_t size = 0;  // in elements; 0 for a gradient with one entry per broadcast row
+  int64_t width = 0;
+  int64_t outer_stride = 0;
+  int64_t inner_stride = 0;  // 0 or `width`
 };
 
 template <class T>
@@ -83,6 +91,7 @@ struct RowGradients {
   Destination rows[kMaxRows] = {};
   T* curv = nullptr;  // one per broadcast row
   T* param = nullptr;
+  Summed summed[kMaxRows] = {};  // only on a back end that `sums_broadcasts`
 };
 
 template <class T>
@@ -204,6 +213,7 @@ struct Backend {
   bool host_memory;  // the caller may read arguments to check them, without waiting for a device
   bool reads_halves;
   bool reads_columns;
+  bool sums_broadcasts;
   Kernels<float> f32;
   Kernels<double> f64;
   const FlowBackend* flow;

@@ -96,6 +96,7 @@ extern constinit const Backend kBackend{LF_TARGET_NAME,
                                         true,
                                         kConvertsHalves,
                                         true,
+                                        true,
                                         make_kernels<PairEngine<float>, float>(),
                                         make_kernels<PairEngine<double>, double>(),
                                         &kFlowBackend};

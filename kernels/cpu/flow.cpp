@@ -11,6 +11,8 @@ template <class Measure, bool ByColumns>
 struct SumBlock {
   using Wide = Vec<double>;
   using Totals = Terms<Wide, Measure::kTerms>;
+  // Clips up to this long are summed side by side, as far as registers allow.
+  static constexpr int64_t kShortClip = (Measure::kTerms == 1 ? 12 : 1) * Wide::kLanes;
   ClipSums<Measure> sums;
   int64_t block_size;
 
@@ -34,22 +36,29 @@ struct SumBlock {
                                      });
     } else {
       Wide by_lane[Measure::kTerms][Wide::kLanes];
-      const auto keep = [&](int lane, const Totals& own) {
-        LF_UNROLL
-        for (int k = 0; k < Measure::kTerms; ++k) by_lane[k][lane] = own[k];
-      };
-      if (sums.chunk_size <= Wide::kLanes && !sums.clips.lengths) {
-        const Lanes<double, false> whole{0, static_cast<int>(sums.chunk_size)};
-        for (int lane = 0; lane < Wide::kLanes; ++lane) {
-          const int64_t clip = clips.index + least(lane, clips.count - 1);
-          keep(lane, sums.measure.terms(clip, piece)(whole));
-        }
+      if (sums.chunk_size <= kShortClip && !sums.clips.lengths) {
+        const auto take = [&](const auto& at, bool adds) {
+          LF_UNROLL
+          for (int lane = 0; lane < Wide::kLanes; ++lane) {
+            const int64_t clip = clips.index + least(lane, clips.count - 1);
+            const Totals own = sums.measure.terms(clip, piece)(at);
+            LF_UNROLL
+            for (int k = 0; k < Measure::kTerms; ++k)
+              by_lane[k][lane] = adds ? by_lane[k][lane] + own[k] : own[k];
+          }
+        };
+        int64_t index = (sums.chunk_size - 1) / Wide::kLanes * Wide::kLanes;
+        take(Lanes<double, false>{index, static_cast<int>(sums.chunk_size - index)}, false);
+        while (kShortClip > Wide::kLanes && (index -= Wide::kLanes) >= 0)
+          take(Lanes<double, true>{index}, true);
       } else {
         for (int lane = 0; lane < Wide::kLanes; ++lane) {
           const int64_t clip = clips.index + least(lane, clips.count - 1);
-          keep(lane, RowTeam::sum_by_lane<Measure::kTerms>(
-                         clips.has(lane) ? sums.span(clip, chunk) : ClipRange{},
-                         sums.measure.terms(clip, piece)));
+          const Totals own = RowTeam::sum_by_lane<Measure::kTerms>(
+              clips.has(lane) ? sums.span(clip, chunk) : ClipRange{},
+              sums.measure.terms(clip, piece));
+          LF_UNROLL
+          for (int k = 0; k < Measure::kTerms; ++k) by_lane[k][lane] = own[k];
         }
       }
       Totals out;

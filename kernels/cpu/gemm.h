@@ -96,4 +96,53 @@ void multiply(const Product<T>& whole, int64_t rows, int64_t vectors, int64_t de
   }
 }
 
+// Rows that lie `stride` apart, and how far apart their results go.
+template <class T>
+struct Factors {
+  const T* data;
+  int64_t stride;
+  int64_t count;
+  int64_t result_stride;
+};
+
+// Every product of `many` rows with `few`, which are too few to fill the lanes: those run along the
+// rows instead.
+template <class T>
+[[gnu::noinline, gnu::flatten]] void multiply_thin(const Factors<T> many, const Factors<T> few,
+                                                   int64_t depth, T* out) {
+  using V = Vec<T>;
+  constexpr int kMany = V::kLanes / 2;
+  constexpr int64_t kRun = kGemmRun * V::kLanes;
+  for (int64_t top = 0; top < many.count; top += kMany) {
+    for (int64_t left = 0; left < few.count; left += 2) {
+      const auto row = [](const Factors<T>& of, int64_t index) {
+        return of.data + least(index, of.count - 1) * of.stride;
+      };
+      V products = 0;
+      for (int64_t first = 0; first < depth; first += kRun) {
+        V sums[2 * kMany];
+        LF_UNROLL
+        for (int k = 0; k < 2 * kMany; ++k) sums[k] = 0;
+        for_each_vector<V>(least(kRun, depth - first), [&](int64_t at, auto... lanes) {
+          const V one = V::load(row(few, left) + first + at, lanes...);
+          const V other = V::load(row(few, left + 1) + first + at, lanes...);
+          LF_UNROLL
+          for (int i = 0; i < kMany; ++i) {
+            const V elements = V::load(row(many, top + i) + first + at, lanes...);
+            sums[2 * i] = fma(elements, one, sums[2 * i]);
+            sums[2 * i + 1] = fma(elements, other, sums[2 * i + 1]);
+          }
+        });
+        products = products + sum_each(sums);
+      }
+      for (int k = 0; k < V::kLanes; ++k) {
+        const int64_t i = top + k / 2;
+        const int64_t j = left + k % 2;
+        if (i < many.count && j < few.count)
+          out[i * many.result_stride + j * few.result_stride] = products[k];
+      }
+    }
+  }
+}
+
 }  // namespace lf::inline LF_TARGET

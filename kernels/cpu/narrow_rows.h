@@ -108,8 +108,6 @@ class NarrowRows {
   // Rows this close together fill a few vectors, and picking from those beats a transpose.
   static constexpr int kPackedWidth = kLanes >= 8 ? 6 : 0;
   using Indices = typename Mask<Exact<T>>::Raw;
-  static Indices lane_indices() { return __builtin_convertvector(V::iota().raw, Indices); }
-
   template <class U>
   void gather_packed(const U* first, int stride, int k) {
     const int span = (kLanes - 1) * stride + dim_;
@@ -118,7 +116,7 @@ class NarrowRows {
       prefetch_ahead(first + at);
       packed[at / kLanes] = load_stored<V>(first + at, lanes...);
     });
-    Indices index = lane_indices() * stride;
+    Indices index = lane_indices<Exact<T>>() * stride;
     for (int at = 0, dim = dim_; at < dim; ++at, index += 1) {
       V column = permute(packed[0], packed[1], index);
       for (int from = 2; from * kLanes < span; from += 2)
@@ -133,7 +131,7 @@ class NarrowRows {
     for (int at = 0; at < width * kLanes; at += kLanes) {
       const Indices row =
           __builtin_convertvector(((V::iota() + (at + 0.5F)) * (1.0F / width)).raw, Indices);
-      const Indices column = lane_indices() + at - row * width;
+      const Indices column = lane_indices<Exact<T>>() + at - row * width;
       const Indices index = row + (column & 1) * kLanes;
       V packed = 0;
       for (int from = 0; from < width; from += 2) {

@@ -16,8 +16,7 @@ class PairEngine {
       : context_(context),
         problem_(problem),
         threshold_(redo_threshold<T>(blocked_sum_error<T>(problem.dim, kGemmRun), options.strict)),
-        threads_(useful_threads(context,
-                                problem.batch * problem.n * problem.m * (problem.dim + 64) / 8)),
+        threads_(useful_threads(context, work_of(problem))),
         strip_{0, problem.n},
         strip_height_(problem.n),
         operands_(context, problem, plan_grid(options)) {
@@ -83,6 +82,11 @@ class PairEngine {
   }
 
  private:
+  // A row costs as much as a vector of entries, however few it has.
+  static int64_t work_of(const PairProblem<T>& p) {
+    return p.batch * most(p.n * p.m, 16 * most(p.n, p.m)) * (p.dim + 64) / 8;
+  }
+
   int64_t tasks() const { return problem_.batch * row_slots * column_slots; }
 
   // A row has a slot for each cut across the columns; takes the grid with the fewest in all.

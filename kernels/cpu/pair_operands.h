@@ -46,6 +46,7 @@ class PairOperands {
   const Side<T> x;
   const Side<T> y;
   const bool packs_x;
+  const bool thin;  // that side is so short that it is not packed after all
   Strided<T> x_z;
   Strided<T> y_z;
 
@@ -56,11 +57,12 @@ class PairOperands {
         x(context, problem.x, problem.batch, problem.n, problem.n),
         y(context, problem.y, problem.batch, problem.m, round_up(problem.m, kLanes)),
         packs_x(!worth_centring(problem) && problem.n < problem.m && dim > kLanes),
+        thin(least(problem.n, problem.m) <= kLanes / 2 && dim >= kLanes * least(problem.n, problem.m)),
         x_z(problem.x),
         y_z(problem.y),
         context_(context),
         batch_(problem.batch),
-        packed_pitch_(round_up(packs_x ? problem.n : problem.m, kLanes)),
+        packed_pitch_(thin ? 0 : round_up(packs_x ? problem.n : problem.m, kLanes)),
         packed_(allocate<T>(context, batch_ * packed_pitch_ * dim)),
         centre_stride_(worth_centring(problem) ? dim : 0),
         centres_(allocate<double>(context, batch_ * centre_stride_)),
@@ -249,7 +251,7 @@ class PairOperands {
       side.set(batch * side.pitch + first + lead, make_polar<T>(usable, norm, squared_z, key, curv),
                [stored](Wide value, auto* at) { value.store(at, stored); });
     }
-    if ((&side == &x) == packs_x) pack(z, packed_at(batch, first));
+    if ((&side == &x) == packs_x && !thin) pack(z, packed_at(batch, first));
     return all_usable;
   }
 

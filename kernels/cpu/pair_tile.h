@@ -77,6 +77,7 @@ struct Tile {
   const T* y_z(int64_t j) const { return row_at(operands.y_z, batch, first_column + j); }
 
   void multiply_operands() const {
+    if (operands.thin) return multiply_unpacked();
     if (operands.packs_x) return multiply_transposed();
     const int64_t dim = operands.dim;
     multiply<T>({x_z(0), operands.x_z.inner_stride, 1, operands.packed_at(batch, first_column),
@@ -170,6 +171,14 @@ struct Tile {
   }
 
  private:
+  void multiply_unpacked() const {
+    const Factors<T> of_x{x_z(0), operands.x_z.inner_stride, rows, kStride};
+    const Factors<T> of_y{y_z(0), operands.y_z.inner_stride, columns, 1};
+    for (int64_t i = 0; i < rows; ++i) V(0).store(row(i) + (columns - 1) / kLanes * kLanes);
+    multiply_thin(operands.packs_x ? of_y : of_x, operands.packs_x ? of_x : of_y, operands.dim,
+                  values);
+  }
+
   // With lanes along the rows of x, a piece at a time.
   void multiply_transposed() const {
     constexpr int64_t kPieceColumns = 48;

@@ -11,6 +11,7 @@ struct Places {
   int64_t inner;
   int64_t wrap;  // the grid's inner size
   int count;
+  int64_t left = 0;  // this worker's rows, from the block's first on
 
   bool is_one_run() const { return inner + count <= wrap; }
   int64_t first(const Source& rows) const { return offset_of(rows, outer, inner); }
@@ -34,11 +35,20 @@ struct Places {
   }
 };
 
+// Where a call's inputs are likely to be, going by their size.
+enum class Reach { kL2, kL3, kMemory };
+
+inline Reach reach_of(int64_t bytes) {
+  return bytes <= 512 << 10 ? Reach::kL2 : bytes <= 10 << 20 ? Reach::kL3 : Reach::kMemory;
+}
+
 // A row op's inputs, then upstream if it is a row.
 template <int Elements>
 struct RowInputs {
   Source rows[Elements];
   int64_t dim;
+  bool combines;  // the op has a third pass
+  Reach reach;
 
   bool by_columns() const {
     bool any = false;

@@ -1,7 +1,7 @@
 // The row engine on the CPU. It walks the rows in blocks. Between the passes over a block each lane
 // holds one row's numbers, so a formula serves them all.
+#include "kernels/cpu/broadcast_sums.h"
 #include "kernels/cpu/narrow_rows.h"
-#include "kernels/cpu/parallel.h"
 #include "kernels/cpu/vec_math.h"
 #include "kernels/cpu/wide_rows.h"
 #include "kernels/entry.h"
@@ -42,7 +42,10 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
           const F& formula) {
   using Pass = SecondPass<Op, Backward>;
   using V = Vec<Exact<T>>;
-  RowInputs<Pass::kElements> inputs{{}, problem.dim};
+  constexpr bool kCombines = Backward || Op::kOutput != Kind::kScalar;
+  const int64_t bytes =
+      problem.outer * problem.inner * problem.dim * Pass::kElements * int64_t{sizeof(T)};
+  RowInputs<Pass::kElements> inputs{{}, problem.dim, kCombines, reach_of(bytes)};
   for (int k = 0; k < Pass::kElements; ++k)
     inputs.rows[k] = k < Op::kRows ? problem.rows[k] : grads.upstream;
   const int64_t height = Rows::height(inputs);
@@ -57,7 +60,7 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
     block.frame.curv = positive_value(problem.curv);
     block.frame.param = problem.param.constant;
     for (V& time : block.frame.time) time = 0;
-    block.upstream = grads.of_mean.own ? share_of_mean(problem, grads) : 0;
+    block.upstream = grads.of_mean.total ? share_of_mean(problem, grads) : 0;
   }
 
   Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
@@ -68,6 +71,7 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
       auto& block = blocks[used];
       const int64_t room = by_columns ? least(height, places.wrap - places.inner) : height;
       block.first = first;
+      places.left = range.end - first;
       block.count = places.count = static_cast<int>(least(room, range.end - first));
       block.output_count = 0;
       const auto find_shifts = [&](const V* anchor_dots) {
@@ -86,7 +90,7 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
         block.frame.param = one_per_row<T>(as_source(problem.param), places, 0);
     }
     formula(blocks, used);
-    if constexpr (Backward || Op::kOutput != Kind::kScalar) {
+    if constexpr (kCombines) {
       for (int k = 0; k < used; ++k)
         rows[k].combine(blocks[k].frame.shift, blocks[k].outputs, blocks[k].output_count);
     }
@@ -116,7 +120,7 @@ template <class Op, class T>
 
 template <class Op, class T>
 [[gnu::noinline, gnu::flatten]] void differentiate(const RowProblem<T>& problem,
-                                                   const RowGradients<T>& grads,
+                                                   const RowGradients<T>& grads, int64_t first_row,
                                                    Block<T, SecondPass<Op, true>>* blocks,
                                                    int count) {
   using Grad = Adjoint<Op, Vec<Exact<T>>>;
@@ -128,8 +132,9 @@ template <class Op, class T>
     adjoint.collect(block->frame);
     for (int k = 0; k < Op::kRows; ++k) {
       if (!grads.rows[k].data) continue;
-      block->add_output(grads.rows[k], 0, time_columns(Op::input(k), problem.space_only),
-                        adjoint.weight[k], adjoint.time[k]);
+      block->add_output(grads.rows[k], grads.summed[k].size > 0 ? -first_row : 0,
+                        time_columns(Op::input(k), problem.space_only), adjoint.weight[k],
+                        adjoint.time[k]);
     }
     if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + block->first, block->count);
     if constexpr (Op::kHasParam) {
@@ -139,11 +144,11 @@ template <class Op, class T>
   }
 }
 
-// Walks every thread's share of the rows, with formula(op, blocks, count).
+// Walks a range of rows, with formula(op, blocks, count).
 template <bool Backward, class T, class F>
-void run_op(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads,
-            const F& formula) {
-  const auto run = [&]<class Op>(Op op, Range range) {
+[[gnu::noinline]] void run_op(const RowProblem<T>& problem, const RowGradients<T>& grads,
+                              Range range, const F& formula) {
+  RowOps::visit(problem.op, [&]<class Op>(Op op) {
     using Pass = SecondPass<Op, Backward>;
     const auto of_op = [&](auto* blocks, int count) { formula(op, blocks, count); };
     if (problem.dim <= kNarrowDim) {
@@ -151,26 +156,41 @@ void run_op(Context& context, const RowProblem<T>& problem, const RowGradients<T
     } else {
       walk<WideRows<T, Pass>, Op, Backward>(problem, grads, range, of_op);
     }
-  };
-  run_ranges(context, problem.outer * problem.inner, 1,
-             (Backward ? 4 : 2) * (problem.dim + kFormulaWork),
-             [&](Range range) { RowOps::visit(problem.op, [&](auto op) { run(op, range); }); });
+  });
+}
+
+// A gradient that is summed gets the range's rows from its start on.
+template <class T>
+void run_backward(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
+  run_op<true>(problem, grads, range, [&]<class Op>(Op, auto* blocks, int count) {
+    if constexpr (Op::kResults == 1) differentiate<Op>(problem, grads, range.begin, blocks, count);
+  });
 }
 
 }  // namespace
 
 template <class T>
 void rows(Context& context, const RowProblem<T>& problem, Destination out) {
-  run_op<false>(context, problem, RowGradients<T>(), [&]<class Op>(Op, auto* blocks, int count) {
-    apply<Op>(problem, out, blocks, count);
+  const int64_t work = 2 * (problem.dim + kFormulaWork);
+  run_ranges(context, problem.outer * problem.inner, 1, work, [&](Range range) {
+    run_op<false>(problem, RowGradients<T>(), range, [&]<class Op>(Op, auto* blocks, int count) {
+      apply<Op>(problem, out, blocks, count);
+    });
   });
 }
 
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads) {
-  run_op<true>(context, problem, grads, [&]<class Op>(Op, auto* blocks, int count) {
-    if constexpr (Op::kResults == 1) differentiate<Op>(problem, grads, blocks, count);
+  const int64_t count = problem.outer * problem.inner;
+  const int64_t parts =
+      least(count, useful_threads(context, count * 4 * (problem.dim + kFormulaWork)));
+  const BroadcastSums<T> sums(context, problem, grads, parts);
+  run_tasks(context, parts, [&](int64_t part) {
+    sums.add_part(
+        part, part_of(count, 1, parts, part),
+        [&](const RowGradients<T>& to, Range range) { run_backward(problem, to, range); });
   });
+  sums.finish();
 }
 
 template void rows(Context&, const RowProblem<LF_REAL>&, Destination);

@@ -216,12 +216,15 @@ unsigned lane_bits(Mask<T> mask) {
 #endif
 }
 
+template <class T>
+typename Mask<T>::Raw lane_indices() {
+  return __builtin_convertvector(Vec<T>::iota().raw, typename Mask<T>::Raw);
+}
+
 // The inverse of lane_bits.
 template <class T>
 Mask<T> lanes_of(unsigned bits) {
-  using Raw = typename Mask<T>::Raw;
-  return {(((Raw{} + static_cast<int>(bits)) >> __builtin_convertvector(Vec<T>::iota().raw, Raw)) &
-           1) != 0};
+  return {((static_cast<int>(bits) >> lane_indices<T>()) & 1) != 0};
 }
 
 // Lane i is lane Index(i) of a followed by b.
@@ -248,6 +251,12 @@ Vec<T> permute(Vec<T> a, Vec<T> b, typename Mask<T>::Raw index) {
 #endif
 }
 
+// Lane i is lane i + by, round the end.
+template <class T>
+Vec<T> rotated(Vec<T> v, int by) {
+  return permute(v, v, lane_indices<T>() + by);
+}
+
 template <class T>
 Vec<T> even_lanes(Vec<T> a, Vec<T> b) {
   return shuffle<[](int i) { return 2 * i; }>(a, b);
@@ -257,7 +266,8 @@ Vec<T> odd_lanes(Vec<T> a, Vec<T> b) {
   return shuffle<[](int i) { return 2 * i + 1; }>(a, b);
 }
 
-// Lane i of the result is the sum of vectors[i]; a third of the work of summing each.
+// Lane i of the result is the sum of vectors[i]; a third of the work of summing each. Halves
+// are folded onto each other, so a vector that is rotated keeps its sum to the last bit.
 template <class T, int Count = Vec<T>::kLanes>
 [[gnu::always_inline]] inline Vec<T> sum_each(const Vec<T>* vectors) {
   if constexpr (Count == 1) {
@@ -265,7 +275,9 @@ template <class T, int Count = Vec<T>::kLanes>
   } else {
     const Vec<T> a = sum_each<T, Count / 2>(vectors);
     const Vec<T> b = sum_each<T, Count / 2>(vectors + Count / 2);
-    return even_lanes(a, b) + odd_lanes(a, b);
+    constexpr int kLeft = Vec<T>::kLanes / Count;  // lanes to a sum, after this step
+    return shuffle<[](int i) { return i + i / kLeft * kLeft; }>(a, b) +
+           shuffle<[](int i) { return i + i / kLeft * kLeft + kLeft; }>(a, b);
   }
 }
 
@@ -305,6 +317,12 @@ template <class T, class Row, class Put>
   for (int i = 0; i < kLanes; ++i) {
     if (i < count) put(i, rows[i]);
   }
+}
+
+// How many elements lie before the first place where a vector of them is aligned.
+template <class V, class U>
+int to_boundary(const U* data) {
+  return static_cast<int>(-(reinterpret_cast<std::uintptr_t>(data) / sizeof(U)) % V::kLanes);
 }
 
 // Calls body(offset) for each whole vector of `count` elements, then body(offset, lanes) for the

@@ -135,6 +135,7 @@ const Backend& cuda_backend() {
                                 false,
                                 true,
                                 false,
+                                false,
                                 make_kernels<PairEngine<float>, float>(),
                                 make_kernels<PairEngine<double>, double>(),
                                 &kFlowBackend};

@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kBlock, 1)
   using Group = RowGroup<Op, T, LongRows, Halves, true>;
   using Grad = Adjoint<Op, T>;
   const Group group(problem, grads.upstream, width);
-  const T upstream = Op::kOutput == Kind::kScalar && grads.of_mean.own
+  const T upstream = Op::kOutput == Kind::kScalar && grads.of_mean.total
                          ? share_of_mean(problem, grads)
                          : group.upstream;
 

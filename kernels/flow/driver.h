@@ -12,7 +12,7 @@ namespace lf::inline LF_TARGET {
 template <class Engine, class T>
 struct FlowDriver {
   // A frame's share of the scans, counted in elements.
-  static constexpr int64_t kScanWork = 32;
+  static constexpr int64_t kScanWork = 64;
 
   static bool rescales(const GuidedStep<T>& step) {
     return step.rescale.data || step.rescale.constant != 0;

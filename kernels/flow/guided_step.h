@@ -42,6 +42,8 @@ struct GuidedPiece {
   template <class At>
   LF_JOB auto velocity(const At& at) const {
     using N = decltype(at.load(cond));
+    at.prefetch(cond);
+    at.prefetch(uncond);
     return guided(at.load(cond), at.load(uncond), N(guidance));
   }
 
@@ -52,6 +54,8 @@ struct GuidedPiece {
     const double cond_shift = team.first(cond);
     const double uncond_shift = team.first(uncond);
     const auto sums = team.template sum<4>(count, [&](const auto& at) {
+      at.prefetch(cond);
+      at.prefetch(uncond);
       const N c = at.load(cond) - cond_shift;
       const N v = guided<N>(c, at.load(uncond) - uncond_shift, N(guidance));
       return Terms<N, 4>{{c, c * c, v, v * v}};
@@ -81,6 +85,7 @@ struct GuidedForward {
     const Z* z = sample_at<Z>(step.z, sample) + piece.offset;
     R* next = out + piece.first;
     team.template each<T>(piece.count, [&](const auto& at) {
+      at.prefetch(z);
       at.store(at.load(z) + factor * piece.velocity(at), next);
     });
   }
@@ -130,6 +135,7 @@ struct GuidedBackward {
     };
 
     team.template each<T>(piece.count, [&](const auto& at) {
+      at.prefetch(upstream);
       const auto given = at.load(upstream);
       const auto pulled = of_velocity(at);
       auto of_cond = piece.guidance * pulled;

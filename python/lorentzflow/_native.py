@@ -52,6 +52,18 @@ def call(
     return traced
 
 
+def call_terms(
+    op: str, tensors: tuple[Tensor, ...], scalars: tuple[Scalar, ...], settings: tuple[int, ...]
+) -> Sequence[Tensor]:
+    """Runs a loss of two terms, and returns their total and each of them."""
+    if not (is_compiling() or has_torch_function(tensors + scalars)):
+        terms = _C.call_terms(op, tensors, scalars, settings)
+        if terms is not None:
+            return terms
+    losses = call(op, tensors, scalars, settings)[0]
+    return losses[0], losses[1], losses[2]
+
+
 def _varies(value: float) -> bool:
     # Imported late: it loads SymPy, which only a compiler needs.
     from torch.fx.experimental.symbolic_shapes import has_static_value

@@ -60,6 +60,7 @@ constexpr lf::Backend kBackend{"emulated",
                                false,
                                true,
                                false,
+                               false,
                                strict_kernels<&lf::Backend::f32, float>(),
                                strict_kernels<&lf::Backend::f64, double>(),
                                &kFlow};

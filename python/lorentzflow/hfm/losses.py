@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lorentzflow._native import Scalar, call, constant, gradient_mask
+from lorentzflow._native import Scalar, call_terms, constant, gradient_mask
 from lorentzflow.geometry import geodesic
 
 
@@ -56,15 +56,15 @@ def alignment_loss(
         prototypes: Euclidean class features, shape ``(C, D)``.
         target: each row's class, shape ``(B,)``.
     """
-    losses = call(
+    losses = call_terms(
         "alignment_loss",
         (features, prototypes, target),
         (curv, temperature, constant(weight), min_radius, image_scale, text_scale),
         _contrast_mask(
             (features, image_scale, curv), (prototypes, text_scale, curv), curv, temperature
         ),
-    )[0]
-    return AlignmentLoss(losses[0], losses[1], losses[2])
+    )
+    return AlignmentLoss(*losses)
 
 
 def flow_loss(
@@ -91,13 +91,13 @@ def flow_loss(
         prototypes: points, shape ``(C, D+1)``.
         target: each row's class, shape ``(B,)``.
     """
-    losses = call(
+    losses = call_terms(
         "flow_loss",
         (x, f, x_next, prototypes, target),
         (curv, temperature, constant(weight), step),
         _contrast_mask((x, f, step, curv), (prototypes,), curv, temperature),
-    )[0]
-    return FlowLoss(losses[0], losses[1], losses[2])
+    )
+    return FlowLoss(*losses)
 
 
 def training_pair(
