@@ -80,4 +80,13 @@ template <class V>
 }
 #endif
 
+template <Real P, class U>
+[[gnu::always_inline]] inline void store_one(P value, U* to) {
+  if constexpr (Real<U>) {
+    *to = static_cast<U>(value);
+  } else {
+    store_rounded(Vec<P>(value), to, 1);
+  }
+}
+
 }  // namespace lf::inline LF_TARGET

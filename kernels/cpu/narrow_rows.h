@@ -2,7 +2,7 @@
 // so that each row has a lane throughout.
 #pragma once
 
-#include "kernels/cpu/row_places.h"
+#include "kernels/cpu/packed_rows.h"
 #include "kernels/math/row_steps.h"
 
 namespace lf::inline LF_TARGET {
@@ -19,6 +19,7 @@ class NarrowRows {
   // Short rows leave a formula waiting on its own results, so several blocks go through each step
   // together.
   static constexpr int kTogether = 4;
+  static int together(const RowInputs<kElements>& /*inputs*/) { return kTogether; }
   static int64_t height(const RowInputs<kElements>& /*inputs*/) { return kLanes; }
 
   // Passes 1 and 2: x·x, and the rest of the Gram matrix. `find_shifts` turns the anchor's products
@@ -75,7 +76,8 @@ class NarrowRows {
         for (int at = 0; at < dim; ++at) cells_[at][k] = load_stored<V>(first + at, 1)[0];
       } else if (rows.inner_stride <= kPackedWidth && dim <= rows.inner_stride &&
                  places.is_one_run() && places.count == kLanes) {
-        gather_packed(first, static_cast<int>(rows.inner_stride), k);
+        unpack_columns<V>(first, static_cast<int>(rows.inner_stride), dim,
+                          [&](int at, V column) { cells_[at][k] = column; });
       } else {
         int64_t offsets[kLanes];
         places.find(rows, offsets);
@@ -94,7 +96,7 @@ class NarrowRows {
 
   template <class U>
   void scatter(const V* columns, int width, U* out) const {
-    if (width <= kPackedWidth && count_ == kLanes) return scatter_packed(columns, width, out);
+    if (width <= kPackedWidth && count_ == kLanes) return pack_columns(columns, width, out);
     for (int at = 0; at < width; at += kLanes) {
       const int lanes = static_cast<int>(least(kLanes, width - at));
       transpose_square<Exact<T>>([&](int k) { return columns[at + (k < lanes ? k : 0)]; }, count_,
@@ -105,43 +107,7 @@ class NarrowRows {
     }
   }
 
-  // Rows this close together fill a few vectors, and picking from those beats a transpose.
-  static constexpr int kPackedWidth = kLanes >= 8 ? 6 : 0;
-  using Indices = typename Mask<Exact<T>>::Raw;
-  template <class U>
-  void gather_packed(const U* first, int stride, int k) {
-    const int span = (kLanes - 1) * stride + dim_;
-    V packed[kPackedWidth + 2] = {};
-    for_each_vector<V>(span, [&](int64_t at, auto... lanes) {
-      prefetch_ahead(first + at);
-      packed[at / kLanes] = load_stored<V>(first + at, lanes...);
-    });
-    Indices index = lane_indices<Exact<T>>() * stride;
-    for (int at = 0, dim = dim_; at < dim; ++at, index += 1) {
-      V column = permute(packed[0], packed[1], index);
-      for (int from = 2; from * kLanes < span; from += 2)
-        column = choose({index >= from * kLanes}, permute(packed[from], packed[from + 1], index),
-                        column);
-      cells_[at][k] = column;
-    }
-  }
-
-  template <class U>
-  void scatter_packed(const V* columns, int width, U* out) const {
-    for (int at = 0; at < width * kLanes; at += kLanes) {
-      const Indices row =
-          __builtin_convertvector(((V::iota() + (at + 0.5F)) * (1.0F / width)).raw, Indices);
-      const Indices column = lane_indices<Exact<T>>() + at - row * width;
-      const Indices index = row + (column & 1) * kLanes;
-      V packed = 0;
-      for (int from = 0; from < width; from += 2) {
-        const V pair = permute(columns[from], columns[least(from + 1, width - 1)], index);
-        packed = choose({column >= from}, pair, packed);
-      }
-      prefetch_ahead<1>(out + at);
-      store_rounded(packed, out + at);
-    }
-  }
+  static constexpr int kPackedWidth = kMostPacked<V>;
 
   int dim_;
   int count_;

@@ -49,6 +49,7 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
   for (int k = 0; k < Pass::kElements; ++k)
     inputs.rows[k] = k < Op::kRows ? problem.rows[k] : grads.upstream;
   const int64_t height = Rows::height(inputs);
+  const int together = Rows::together(inputs);
   const bool by_columns = inputs.by_columns();
   const bool reads_upstream =
       Backward && grads.upstream.data &&
@@ -66,8 +67,7 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
   Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
   for (int64_t first = range.begin; first < range.end;) {
     int used = 0;
-    for (; used < Rows::kTogether && first < range.end;
-         ++used, first += places.count, places.advance()) {
+    for (; used < together && first < range.end; ++used, first += places.count, places.advance()) {
       auto& block = blocks[used];
       const int64_t room = by_columns ? least(height, places.wrap - places.inner) : height;
       block.first = first;

@@ -14,9 +14,19 @@ class WideRows {
   static constexpr int kLanes = V::kLanes;
   static constexpr int kRows = Pass::kRows;
   static constexpr int kElements = Pass::kElements;
+  // Shorter rows spend more on starting a loop than on alignment or latency.
+  static constexpr int kLongDim = 8 * kLanes;
 
  public:
-  static constexpr int kTogether = 1;
+  // As in NarrowRows, for rows that are still short.
+  static constexpr int kTogether = 4;
+  static int together(const RowInputs<kElements>& inputs) {
+    const int64_t fitting = 2 * kLongDim / (inputs.dim * kElements);
+    // Long turns of reading and of writing would leave memory idle.
+    const bool streams = inputs.combines && inputs.reach == Reach::kMemory;
+    return inputs.by_columns() || streams ? 1
+                                          : static_cast<int>(most(1, least(kTogether, fitting)));
+  }
 
   // A block stays in L1 from the first pass to the last, unless L2 holds every row: then fewer
   // turns of the formula gain more. Rows stored by columns share their cache lines, so those are
@@ -40,8 +50,7 @@ class WideRows {
       dots = column_dots_.next(inputs, places);
     } else {
       locate(inputs, places);
-      inputs.reach == Reach::kL2 || inputs.by_columns() ? row_dots<false>(own)
-                                                        : row_dots<true>(own);
+      inputs.reach == Reach::kL2 ? row_dots<false>(own) : row_dots<true>(own);
     }
     V anchor_dots[kRows];
     for (int k = 0; k < kRows; ++k) anchor_dots[k] = dots[gram_index(0, k)];
@@ -57,43 +66,56 @@ class WideRows {
   // Each row serves every output while it is in L1.
   [[gnu::noinline, gnu::flatten]] void combine(const V* shift, const RowOutput<V>* outputs,
                                                int output_count) const {
-    const int64_t dim = dim_;
     with_reader<true>([&](auto read) {
-      for (int row = 0; row < count_; ++row) {
-        read.start(*this, row, shift);
-        for (const RowOutput<V>* output = outputs; output < outputs + output_count; ++output) {
-          V weight[kElements];
-          for (int k = 0; k < kElements; ++k) weight[k] = output->weights[k][row];
-          with_format<T, kConvertsHalves>(output->out.data, output->out.format, [&](auto* out) {
-            out += (output->first + row) * (dim + output->time_column) + output->time_column;
-            if (output->time_column > 0) store_rounded(V(output->time[row]), out - 1, 1);
-            const auto write = [&](int64_t at, auto... lanes) {
-              V basis[kElements];
-              read(basis, at, lanes...);
-              store_rounded(weighted_sum<kElements>(weight, basis), out + at, lanes...);
-            };
-            // A store across two cache lines costs several.
-            const int head = dim < 4 * kLanes ? 0 : to_boundary<V>(out);
-            if (head > 0) write(0, head);
-            const auto write_rest = [&](auto fetches) {
-              for_each_vector<V>(dim - head, [&](int64_t at, auto... lanes) {
-                if (fetches) read.prefetch_next_block(at);
-                write(head + at, lanes...);
+      const auto write = [&](auto is_long, int top, int bottom) {
+        for (int k = 0; k < output_count; ++k) {
+          with_format<T, kConvertsHalves>(
+              outputs[k].out.data, outputs[k].out.format, [&](auto* out) {
+                write_rows<is_long>(read, shift, outputs[k], out, top, bottom, k == 0);
               });
-            };
-            fetches_next_&& output == outputs ? write_rest(std::true_type{})
-                                              : write_rest(std::false_type{});
-          });
         }
-      }
+      };
+      if (dim_ < kLongDim) return write(std::false_type{}, 0, count_);
+      for (int row = 0; row < count_; ++row) write(std::true_type{}, row, row + 1);
     });
   }
 
  private:
+  template <bool IsLong, class Read, class U>
+  void write_rows(Read read, const V* shift, const RowOutput<V>& output, U* out, int top,
+                  int bottom, bool reads_first) const {
+    const int64_t dim = dim_;
+    const int time_column = output.time_column;
+    const V* const weights = output.weights;
+    out += (output.first + top) * (dim + time_column) + time_column;
+    for (int row = top; row < bottom; ++row, out += dim + time_column) {
+      read.start(*this, row, shift);
+      V weight[kElements];
+      for (int k = 0; k < kElements; ++k) weight[k] = weights[k][row];
+      if (time_column > 0) store_one(output.time[row], out - 1);
+      const auto write = [&](int64_t at, auto... lanes) {
+        V basis[kElements];
+        read(basis, at, lanes...);
+        store_rounded(weighted_sum<kElements>(weight, basis), out + at, lanes...);
+      };
+      // A store across two cache lines costs several.
+      const int head = IsLong ? to_boundary<V>(out) : 0;
+      if (head > 0) write(0, head);
+      const auto write_rest = [&](auto fetching) {
+        for_each_vector<V>(dim - head, [&](int64_t at, auto... lanes) {
+          if (fetching && reads_first) read.prefetch_next_block(at);
+          if (fetching) prefetch_ahead<1>(out + at);
+          write(head + at, lanes...);
+        });
+      };
+      from_memory_ ? write_rest(std::true_type{}) : write_rest(std::false_type{});
+    }
+  }
+
   [[gnu::noinline]] void locate(const RowInputs<kElements>& inputs, const Places& places) {
     dim_ = inputs.dim;
     count_ = places.count;
-    fetches_next_ = inputs.reach == Reach::kMemory && !inputs.by_columns();
+    from_memory_ = inputs.reach == Reach::kMemory;
     format_ = inputs.rows[0].format;
     for (const Source& rows : inputs.rows) {
       if (rows.format != inputs.rows[0].format || rows.element_stride != 1)
@@ -137,7 +159,7 @@ class WideRows {
       }
     });
     data_[k] = to;
-    for (int row = 0; row < count; ++row) offsets_[k][row] = row * dim;
+    for (int row = 0; row < kLanes; ++row) offsets_[k][row] = row < count ? row * dim : 0;
   }
 
   // One row's pointers and shifts, held in registers.
@@ -157,7 +179,7 @@ class WideRows {
     }
     void prefetch(int64_t at) const {
       LF_UNROLL
-      for (int k = 0; k < kElements; ++k) prefetch_ahead(from[k] + at);
+      for (int k = 0; k < kElements; ++k) prefetch_ahead(from[k] + at, kElements);
     }
     // Memory is then read and written at once, and not in turns.
     void prefetch_next_block(int64_t at) const {
@@ -213,51 +235,88 @@ class WideRows {
       dots[k] = choose(lanes_of<Exact<T>>(rows), exact[k], dots[k]);
   }
 
-  // For the rows whose bit is set. Loads are aligned, which only rotates the lanes of the sums, so
-  // a row's dots do not depend on where it lies.
+  // For at least the rows whose bit is set.
   template <int Sums, bool InBasis, bool Fetches, class F>
   void reduce(unsigned rows, const V* shift, V* dots, const F& accumulate) const {
-    const int64_t dim = dim_;
     V sums[Sums][kLanes];
-    with_reader<InBasis>([&](auto read) {
-      const auto step = [&](V* into, int64_t at, auto... lanes) {
+    rows &= (1U << count_) - 1;
+    with_reader<InBasis>([&]<class Read>(Read) {
+      const auto step = [&](const Read& read, V* into, int64_t at, auto... lanes) {
         V elements[kElements];
         if (Fetches) read.prefetch(at);
         read(elements, at, lanes...);
         accumulate(elements, into);
       };
+      if (dim_ < kLongDim) return sum_short<Read>(rows, shift, sums, step);
       for (int row = 0; row < kLanes; ++row) {
-        // Two sets of sums hide the FMA's latency and halve the rounding chain.
-        V even[Sums];
-        V odd[Sums];
+        V own[Sums];
         LF_UNROLL
-        for (int k = 0; k < Sums; ++k) even[k] = odd[k] = 0;
-        if (row < count_ && (rows >> row & 1U) != 0) {
-          read.start(*this, row, shift);
-          int64_t at = InBasis || dim < 8 * kLanes ? 0 : to_boundary<V>(read.from[kRows - 1]);
-          if (at > 0) {
-            V head[kElements];
-            read(head, 0, static_cast<int>(at));
-            LF_UNROLL
-            for (int k = 0; k < kElements; ++k) head[k] = rotated(head[k], static_cast<int>(at));
-            accumulate(head, odd);
-          }
-          for (; at + 2 * kLanes <= dim; at += 2 * kLanes) {
-            step(even, at);
-            step(odd, at + kLanes);
-          }
-          if (at + kLanes <= dim) {
-            step(even, at);
-            if (at + kLanes < dim) step(odd, at + kLanes, static_cast<int>(dim - at - kLanes));
-          } else if (at < dim) {
-            step(even, at, static_cast<int>(dim - at));
-          }
-        }
+        for (int k = 0; k < Sums; ++k) own[k] = 0;
+        if ((rows >> row & 1U) != 0) sum_long<Read, !InBasis>(row, shift, own, step, accumulate);
         LF_UNROLL
-        for (int k = 0; k < Sums; ++k) sums[k][row] = even[k] + odd[k];
+        for (int k = 0; k < Sums; ++k) sums[k][row] = own[k];
       }
     });
     for (int k = 0; k < Sums; ++k) dots[k] = sum_each(sums[k]);
+  }
+
+  // Several rows share one loop.
+  template <class Read, int Sums, class Step>
+  void sum_short(unsigned rows, const V* shift, V (&sums)[Sums][kLanes], const Step& step) const {
+    constexpr int kFitting = kVectorRegisters / (Sums + kElements + 1);
+    constexpr int kGroup = kFitting >= 4 && kLanes >= 4 ? 4 : kFitting >= 3 ? 2 : 1;
+    const int64_t dim = dim_;
+    for (int top = 0; top < kLanes; top += kGroup) {
+      Read reads[kGroup];
+      V own[kGroup][Sums];
+      LF_UNROLL
+      for (int at = 0; at < kGroup * Sums; ++at) own[at / Sums][at % Sums] = 0;
+      if ((rows >> top & ((1U << kGroup) - 1)) != 0) {
+        LF_UNROLL
+        for (int row = 0; row < kGroup; ++row) reads[row].start(*this, top + row, shift);
+        for_each_vector<V>(dim, [&](int64_t at, auto... lanes) {
+          LF_UNROLL
+          for (int row = 0; row < kGroup; ++row) step(reads[row], own[row], at, lanes...);
+        });
+      }
+      LF_UNROLL
+      for (int at = 0; at < kGroup * Sums; ++at)
+        sums[at % Sums][top + at / Sums] = own[at / Sums][at % Sums];
+    }
+  }
+
+  // Two sets of sums hide the FMA's latency and halve the rounding chain. Aligning the loads only
+  // rotates the sums' lanes, so a row's dots do not depend on where it lies.
+  template <class Read, bool Aligns, int Sums, class Step, class F>
+  void sum_long(int row, const V* shift, V (&even)[Sums], const Step& step,
+                const F& accumulate) const {
+    const int64_t dim = dim_;
+    Read read;
+    read.start(*this, row, shift);
+    V odd[Sums];
+    LF_UNROLL
+    for (int k = 0; k < Sums; ++k) odd[k] = 0;
+    const int head = Aligns ? to_boundary<V>(read.from[kRows - 1]) : 0;
+    if (head > 0) {
+      V elements[kElements];
+      read(elements, 0, head);
+      LF_UNROLL
+      for (int k = 0; k < kElements; ++k) elements[k] = rotated(elements[k], head);
+      accumulate(elements, odd);
+    }
+    int64_t at = head;
+    for (; at + 2 * kLanes <= dim; at += 2 * kLanes) {
+      step(read, even, at);
+      step(read, odd, at + kLanes);
+    }
+    if (at + kLanes <= dim) {
+      step(read, even, at);
+      if (at + kLanes < dim) step(read, odd, at + kLanes, static_cast<int>(dim - at - kLanes));
+    } else if (at < dim) {
+      step(read, even, at, static_cast<int>(dim - at));
+    }
+    LF_UNROLL
+    for (int k = 0; k < Sums; ++k) even[k] = even[k] + odd[k];
   }
 
   int64_t dim_;
@@ -266,7 +325,7 @@ class WideRows {
   const void* data_[kElements];
   int64_t offsets_[kElements][kLanes];
   int64_t block_strides_[kElements];
-  bool fetches_next_;
+  bool from_memory_;
   ColumnDots<T, Pass> column_dots_;
   std::unique_ptr<T[]> copies_;
   int copied_rows_ = 0;

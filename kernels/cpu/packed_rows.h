@@ -1,0 +1,70 @@
+// A vector's worth of rows so close together that they fill a few vectors. Picking from those beats
+// a transpose.
+#pragma once
+
+#include "kernels/cpu/row_places.h"
+
+namespace lf::inline LF_TARGET {
+
+// The greatest distance between such rows.
+template <class V>
+inline constexpr int kMostPacked = V::kLanes >= 8 ? 6 : 0;
+
+// Calls body(value) with `value`, which is from 1 to Most, as a constant.
+template <int Most, class F>
+[[gnu::always_inline]] inline void with_constant(int value, const F& body) {
+  if constexpr (Most > 0) {
+    if (value == Most) return body(std::integral_constant<int, Most>{});
+    with_constant<Most - 1>(value, body);
+  }
+}
+
+// Lane i is element index[i] of the vectors laid end to end.
+template <int Count, class T>
+[[gnu::always_inline]] inline Vec<T> pick(const Vec<T>* vectors, typename Mask<T>::Raw index) {
+  Vec<T> out = permute(vectors[0], vectors[Count > 1], index);
+  LF_UNROLL
+  for (int from = 2; from < Count; from += 2) {
+    const Vec<T> pair = permute(vectors[from], vectors[from + 1 < Count ? from + 1 : from], index);
+    out = choose({index >= from * Vec<T>::kLanes}, pair, out);
+  }
+  return out;
+}
+
+// Calls put(index, column) for the first `dim` columns.
+template <class V, class U, class Put>
+[[gnu::always_inline]] inline void unpack_columns(const U* first, int stride, int dim,
+                                                  const Put& put) {
+  with_constant<kMostPacked<V>>(stride, [&](auto constant) {
+    constexpr int kStride = decltype(constant)::value;
+    V packed[kStride];
+    LF_UNROLL
+    for (int k = 0; k < kStride; ++k) {
+      const U* from = first + k * V::kLanes;
+      prefetch_ahead(from);
+      packed[k] =
+          k + 1 < kStride ? load_stored<V>(from) : load_stored<V>(from, V::kLanes - kStride + dim);
+    }
+    LF_UNROLL
+    for (int at = 0; at < kStride; ++at) {
+      if (at < dim)
+        put(at, pick<kStride>(packed, lane_indices<typename V::Precision>() * kStride + at));
+    }
+  });
+}
+
+template <class T, class U>
+[[gnu::always_inline]] inline void pack_columns(const Vec<T>* columns, int width, U* out) {
+  constexpr int kLanes = Vec<T>::kLanes;
+  with_constant<kMostPacked<Vec<T>>>(width, [&](auto constant) {
+    constexpr int kWidth = decltype(constant)::value;
+    LF_UNROLL
+    for (int at = 0; at < kWidth * kLanes; at += kLanes) {
+      const auto cell = lane_indices<T>() + at;
+      prefetch_ahead<1>(out + at);
+      store_rounded(pick<kWidth>(columns, cell % kWidth * kLanes + cell / kWidth), out + at);
+    }
+  });
+}
+
+}  // namespace lf::inline LF_TARGET
