@@ -23,13 +23,14 @@ Tensors with_result_types(Tensors results, const Outputs& outputs) {
 }
 
 // Sums over what was broadcast. A CPU scalar's gradient stays on the device; autograd moves it.
-at::Tensor shaped_like(at::Tensor gradient, const at::Tensor& input) {
+at::Tensor shaped_like(const Launch& launch, at::Tensor gradient, const at::Tensor& input) {
   if (gradient.sizes() != input.sizes()) {
     gradient = input.numel() == gradient.numel() ? gradient.view(input.sizes())
                : input.numel() == 1              ? gradient.sum().view(input.sizes())
                                                  : at::sum_to(gradient, input.sizes());
   }
-  return gradient.dtype() == input.dtype() ? gradient : gradient.to(input.scalar_type());
+  if (gradient.dtype() == input.dtype()) return gradient;
+  return launch.empty(input.sizes(), input.scalar_type()).copy_(gradient);
 }
 
 }  // namespace
@@ -95,7 +96,7 @@ Tensors run_backward_kernel(const Call& call, const at::Tensor& upstream, at::Te
     if (!launch.wants(static_cast<int>(k))) continue;
     const at::Tensor& input = call.inputs[k];
     gradients[k] = gradients[k].defined()
-                       ? shaped_like(std::move(gradients[k]), input)
+                       ? shaped_like(launch, std::move(gradients[k]), input)
                        : at::zeros(input.sizes(), input.options().device(arguments.device));
   }
   return gradients;

@@ -18,11 +18,13 @@ class Pairwise final : public Operator {
     return {std::move(out)};
   }
 
+  bool writes_halves() const override { return true; }
+
   void forward(Launch& launch, Tensors& outputs) const override {
     const PairLayout layout(launch, true);
     if (layout.empty()) return;
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
-      kernels.pairwise(launch, layout.problem<T>(), value_, outputs[0].mutable_data_ptr<T>());
+      kernels.pairwise(launch, layout.problem<T>(), value_, destination(outputs[0]));
     });
   }
 

@@ -189,7 +189,7 @@ template <class T>
 struct Kernels {
   void (*rows)(Context&, const RowProblem<T>&, Destination out);
   void (*rows_backward)(Context&, const RowProblem<T>&, const RowGradients<T>&);
-  void (*pairwise)(Context&, const PairProblem<T>&, PairValue, T* out);
+  void (*pairwise)(Context&, const PairProblem<T>&, PairValue, Destination out);
   void (*pairwise_backward)(Context&, const PairProblem<T>&, PairValue, Strided<T> upstream,
                             const PairGradients<T>&);
   void (*select)(Context&, const PairProblem<T>&, int64_t k, bool largest, T* values,

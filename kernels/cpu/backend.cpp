@@ -42,7 +42,7 @@ void settle(const RolloutStep<T>& step, int64_t row) {
 template <class T>
 void rollout_step(Context& context, const RolloutStep<T>& step) {
   rows(context, step.move, {step.state});
-  pairwise<PairEngine<T>>(context, step.pairs, PairValue::kDistance, step.scores);
+  pairwise<PairEngine<T>>(context, step.pairs, PairValue::kDistance, {step.scores});
   run_ranges(context, step.pairs.batch * step.pairs.n, 1, 2 * step.pairs.m + 100, [&](Range range) {
     for (int64_t row = range.begin; row < range.end; ++row) settle(step, row);
   });

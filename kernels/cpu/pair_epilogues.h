@@ -2,38 +2,50 @@
 #pragma once
 
 #include "kernels/cpu/pair_tile.h"
+#include "kernels/math/special.h"
 #include "kernels/pair/jobs.h"
 
 namespace lf::inline LF_TARGET {
 
+// Calls body(i, where row i of the tile goes).
+template <class T, class F>
+void for_each_stored_row(const Tile<T>& tile, const Destination& out, const F& body) {
+  with_format<T, kConvertsHalves>(out.data, out.format, [&](auto* data) {
+    const int64_t stride = tile.operands.y.count;
+    const int64_t line = 64 / sizeof(*data);
+    data += tile.x_line(0) * stride + tile.first_column;
+    for (int64_t i = 0; i < tile.rows; ++i, data += stride) {
+      // A tile's rows are too short for the hardware's prefetcher.
+      for (int64_t j = 0; j < tile.columns; j += line) __builtin_prefetch(data + 2 * stride + j, 1);
+      body(i, data);
+    }
+  });
+}
+
 template <class T>
 void finish_tile(Tile<T>& tile, const StoreJob<T>& job) {
   using V = Vec<T>;
-  for (int64_t i = 0; i < tile.rows; ++i) {
-    T* out = job.out + tile.x_line(i) * tile.operands.y.count + tile.first_column;
+  for_each_stored_row(tile, job.out, [&](int64_t i, auto* out) {
     tile.to_gaps(i);
-    if (job.value == PairValue::kDistance) {
-      tile.to_distances(tile.row(i), out);
-    } else {
-      for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
-        tile.curv.inner(V::load(tile.row(i) + j)).store(out + j, lanes...);
-      });
-    }
-  }
+    if (job.value == PairValue::kDistance) return tile.to_distances(tile.row(i), out);
+    for_each_vector<V>(tile.columns,
+                       [out, curv = tile.curv, gaps = tile.row(i)](int64_t j, auto... lanes) {
+                         store_rounded(curv.inner(V::load(gaps + j)), out + j, lanes...);
+                       });
+  });
 }
 
 template <class T>
 [[gnu::flatten]] void finish_tile(Tile<T>& tile, const AngleJob<T> job) {
   using V = Vec<T>;
   const auto y_polars = tile.y_polars();
-  for (int64_t i = 0; i < tile.rows; ++i) {
-    T* out = job.out + tile.x_line(i) * tile.operands.y.count + tile.first_column;
+  for_each_stored_row(tile, job.out, [&](int64_t i, auto* out) {
     const Polar<V> x = tile.x_polar(i);
     for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
       const Polar<V> y = y_polars(j);
-      job.entry(x, y, tile.angle_terms(i, j, x, y)).store(out + j, lanes...);
+      store_rounded(job.entry(x, y, tile.angle_terms(i, j, x, y)), out + j, lanes...);
     });
-  }
+  });
 }
 
 // Counted from 1.
@@ -45,35 +57,47 @@ T kth_least(Vec<T> values, int64_t k) {
   return -fold_lanes(choose(below < k, -values, INFINITY), smaller<Vec<T>>);
 }
 
+// Offers the entries of row i whose gaps have keys up to `limit`.
 template <class T>
-void finish_tile(Tile<T>& tile, const SelectJob<T>& job) {
+void offer_row(const Tile<T>& tile, const SelectJob<T>& job, int64_t i, Vec<T> limit) {
   using V = Vec<T>;
-  for (int64_t i = 0; i < tile.rows; ++i) {
-    const Heap<T> heap = job.heap(tile.row_slot, tile.x_line(i));
-    tile.to_gaps(i);
-    const T* const gaps = tile.row(i);
-    V best = INFINITY;
-    for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
-      const Cursor<T, decltype(lanes)...> cursor(j, lanes...);
-      best = smaller(best, cursor.or_past_end(job.key(V::load(gaps + j)), INFINITY));
-    });
-    // Most entries are turned away on their gaps, before any logarithm. Each lane's best is another
-    // entry, so k of them bound the k-th best of all. The margins allow for rounding.
-    const auto beyond = [](V key, T margin) { return key + margin * magnitude(key); };
-    const V closest = choose(best < INFINITY, job.key(tile.curv.distance(magnitude(best))), best);
-    if (lane_bits(!(closest > beyond(heap.bound(), T(1e-5)))) == 0) continue;
-    const T kth = job.k <= V::kLanes ? kth_least(best, job.k) : T(INFINITY);
-    const V limit = beyond(kth, T(1e-3));
-    for (int64_t j = 0; j < tile.columns; j += V::kLanes) {
-      const V gap = V::load(gaps + j);
-      const auto may_enter = !(job.key(gap) > limit);
-      if (lane_bits(may_enter) == 0) continue;
-      const V key = job.key(tile.curv.distance(gap));
-      unsigned bits = lane_bits(may_enter & (key <= heap.bound())) & tile.lanes_inside(j);
-      for (; bits != 0; bits &= bits - 1) {
-        const int lane = __builtin_ctz(bits);
-        heap.offer({key[lane], tile.first_column + j + lane});
-      }
+  const Heap<T> heap = job.heap(tile.row_slot, tile.x_line(i));
+  for (int64_t j = 0; j < tile.columns; j += V::kLanes) {
+    const V gap = V::load(tile.row(i) + j);
+    unsigned bits = lane_bits(!(job.key(gap) > limit));
+    if (bits == 0) continue;
+    const V key = job.key(tile.curv.distance(gap));
+    bits &= lane_bits(key <= heap.bound()) & tile.lanes_inside(j);
+    for (; bits != 0; bits &= bits - 1) {
+      const int lane = __builtin_ctz(bits);
+      heap.offer({key[lane], tile.first_column + j + lane});
+    }
+  }
+}
+
+// Most entries are turned away on their gaps, before any logarithm. The margin allows for rounding.
+template <class T>
+void finish_tile(Tile<T>& tile, const SelectJob<T> job) {
+  using V = Vec<T>;
+  const auto beyond = [](V key) { return key + T(1e-3) * magnitude(key); };
+  const auto bound_of = [&](int64_t i) { return job.heap(tile.row_slot, tile.x_line(i)).bound(); };
+  for (int64_t top = 0; top < tile.rows; top += V::kLanes) {
+    const V bounds = V::of_lanes([&](int k) { return bound_of(least(top + k, tile.rows - 1)); });
+    const V gaps = gap_of_squared_distance(bounds * bounds, V(tile.curv.value));
+    // Nothing is known of a heap that has room, or holds a NaN, or whose gap overflows.
+    const V limits = choose(gaps < INFINITY, beyond(job.key(gaps)), INFINITY);
+    for (int64_t i = top; i < least(top + V::kLanes, tile.rows); ++i) {
+      tile.to_gaps(i);
+      V best = INFINITY;
+      for_each_vector<V>(tile.columns, [&, row = tile.row(i)](int64_t j, auto... lanes) {
+        const Cursor<T, decltype(lanes)...> cursor(j, lanes...);
+        best = smaller(best, cursor.or_past_end(job.key(V::load(row + j)), INFINITY));
+      });
+      V limit = limits[static_cast<int>(i - top)];
+      if (lane_bits(!(best > limit)) == 0) continue;
+      // Each lane's best is another entry, so k of them bound the k-th best of all.
+      if (job.k <= V::kLanes) limit = smaller(limit, beyond(kth_least(best, job.k)));
+      offer_row(tile, job, i, limit);
     }
   }
 }

@@ -3,8 +3,7 @@
 
 #include <atomic>
 
-#include "kernels/cpu/parallel.h"
-#include "kernels/pair/side.h"
+#include "kernels/cpu/pair_centres.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -45,6 +44,7 @@ class PairOperands {
   const T curv;
   const Side<T> x;
   const Side<T> y;
+  const Centres<T> centres;
   const bool packs_x;
   const bool thin;  // that side is so short that it is not packed after all
   Strided<T> x_z;
@@ -56,35 +56,27 @@ class PairOperands {
         curv(positive_value(problem.curv)),
         x(context, problem.x, problem.batch, problem.n, problem.n),
         y(context, problem.y, problem.batch, problem.m, round_up(problem.m, kLanes)),
-        packs_x(!worth_centring(problem) && problem.n < problem.m && dim > kLanes),
-        thin(least(problem.n, problem.m) <= kLanes / 2 && dim >= kLanes * least(problem.n, problem.m)),
+        centres(context, problem),
+        packs_x(!centred() && problem.n < problem.m && dim > kLanes),
+        thin(least(problem.n, problem.m) <= kLanes / 2 &&
+             dim >= kLanes * least(problem.n, problem.m)),
         x_z(problem.x),
         y_z(problem.y),
         context_(context),
         batch_(problem.batch),
         packed_pitch_(thin ? 0 : round_up(packs_x ? problem.n : problem.m, kLanes)),
         packed_(allocate<T>(context, batch_ * packed_pitch_ * dim)),
-        centre_stride_(worth_centring(problem) ? dim : 0),
-        centres_(allocate<double>(context, batch_ * centre_stride_)),
-        key_weights_(allocate<double>(context, centre_stride_)),
         zeros_(allocate<T>(context, stride)) {
     std::memset(zeros_, 0, stride * sizeof(T));
-    if (centred()) {
-      for (int64_t k = 0; k < dim; ++k) key_weights_[k] = key_weight(k);
-      run_ranges(context, batch_, 1, 2 * kCentreSample * dim, [&](Range range) {
-        for (int64_t batch = range.begin; batch < range.end; ++batch) find_centre(batch);
-      });
-    } else if (!options.backward && (packs_x ? options.owns_y : options.owns_x)) {
+    if (!centred() && !options.backward && (packs_x ? options.owns_y : options.owns_x))
       deferred_ = packs_x ? &y : &x;
-    }
     // The backward products read whole vectors, and need zeros for an unusable row.
     const bool copies = centred() || (options.backward && dim % kLanes != 0);
     if (!prepare_all(copies, options.backward) && !copies && options.backward)
       prepare_all(true, true);
   }
 
-  // A problem too small to centre is too small to gain from keys.
-  bool centred() const { return centre_stride_ > 0; }
+  bool centred() const { return centres.used(); }
   // Tiles start at multiples of this.
   int64_t row_step() const { return packs_x ? kLanes : 1; }
   // (lines / lanes, dim, lanes)
@@ -105,7 +97,6 @@ class PairOperands {
         const int64_t row = index % side.count;
         const RowGradient gradient = gathered.sums.gradient(side, batch * side.pitch + row, curv);
         const T* source = row_at(side.source, batch, row);
-        const double* centre = centres_ + batch * centre_stride_;
         T* to = out + index * (dim + time_column) + time_column;
         if (time_column > 0) to[-1] = 0;
         const T* products = gathered.at(side, 0, batch, row);
@@ -121,8 +112,9 @@ class PairOperands {
         };
         // Only taking the centre back out needs double.
         if (centred()) {
-          write(Wide{},
-                [centre](int64_t at, auto... lanes) { return Wide::load(centre + at, lanes...); });
+          write(Wide{}, [centre = centres.at(batch)](int64_t at, auto... lanes) {
+            return Wide::load(centre + at, lanes...);
+          });
         } else {
           write(V{}, [](auto...) { return V(0); });
         }
@@ -132,44 +124,6 @@ class PairOperands {
 
  private:
   static constexpr int64_t kLine = 64 / sizeof(T);
-
-  // The terms of row·other, in double. Four sums hide the FMA's latency.
-  template <class U>
-  [[gnu::always_inline]] Wide product(const T* row, const U* other) const {
-    Wide sums[4] = {};
-    int64_t first = 0;
-    for (; first + 4 * Wide::kLanes <= dim; first += 4 * Wide::kLanes) {
-      LF_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        const int64_t at = first + k * Wide::kLanes;
-        sums[k] = fma(Wide::load(row + at), Wide::load(other + at), sums[k]);
-      }
-    }
-    for_each_vector<Wide>(dim - first, [&](int64_t at, auto... lanes) {
-      sums[0] = fma(Wide::load(row + first + at, lanes...),
-                    Wide::load(other + first + at, lanes...), sums[0]);
-    });
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
-
-  void find_centre(int64_t batch) const {
-    double* centre = centres_ + batch * centre_stride_;
-    std::memset(centre, 0, dim * sizeof(double));
-    const int64_t sample = least(kCentreSample, y.count);
-    double used = 0;
-    for (int64_t k = 0; k < sample; ++k) {
-      const T* row = row_at(y.source, batch, k * y.count / sample);
-      const double squared_norm = sum_lanes(product(row, row));
-      if (!usable_row<T>(squared_norm) || squared_norm == 0) continue;
-      const double inverse = 1 / sqrt(squared_norm);
-      for_each_vector<Wide>(dim, [&](int64_t at, auto... lanes) {
-        fma(Wide::load(row + at, lanes...), inverse, Wide::load(centre + at, lanes...))
-            .store(centre + at, lanes...);
-      });
-      ++used;
-    }
-    for (int64_t k = 0; used > 0 && k < dim; ++k) centre[k] /= used;
-  }
 
   // Returns whether every row is usable.
   bool prepare_all(bool copies, bool backward) {
@@ -226,7 +180,7 @@ class PairOperands {
         for (int k = 0; k < Wide::kLanes; ++k) each[k] = k < real ? terms(k, z[lead + k]) : 0;
         return sum_each(each);
       };
-      Wide squared_z = sum_of([&](int, const T* row) { return product(row, row); });
+      Wide squared_z = sum_of([&](int, const T* row) { return wide_product(row, row, dim); });
       const auto usable = usable_row<T>(squared_z);
       all_usable &= lane_bits(!usable) == 0;
       const Wide norm = row_norm<T>(squared_z);
@@ -235,9 +189,9 @@ class PairOperands {
         if (norm[k] == 0) z[lead + k] = zeros_;
       }
       if (centred()) {
-        key = sum_of([&](int, const T* row) { return product(row, key_weights_); });
+        key = sum_of([&](int, const T* row) { return centres.key_terms(row); });
         squared_z = sum_of([&](int k, const T* row) {
-          return subtract_centre(row, norm[k], batch, room + (lead + k) * stride);
+          return centres.subtract(row, norm[k], batch, room + (lead + k) * stride);
         });
       }
       for (int k = 0; room && k < real; ++k) {
@@ -255,20 +209,6 @@ class PairOperands {
     return all_usable;
   }
 
-  // Writes z, and returns the terms of its squared norm.
-  Wide subtract_centre(const T* row, double norm, int64_t batch, T* z) const {
-    const double* centre = centres_ + batch * centre_stride_;
-    Wide squares[2] = {};
-    V(0).store(z + (dim - 1) / kLanes * kLanes);
-    for_each_vector<Wide>(dim, [&](int64_t at, auto... lanes) {
-      const Wide element =
-          fma(Wide::load(centre + at, lanes...), -norm, Wide::load(row + at, lanes...));
-      squares[0] = fma(element, element, std::exchange(squares[1], squares[0]));
-      element.store(z + at);
-    });
-    return squares[0] + squares[1];
-  }
-
   [[gnu::flatten]] void pack(const T* const* z, T* packed) const {
     for_each_vector<V>(dim, [&](int64_t at, auto... lanes) {
       transpose_square<T>([&](int lane) { return V::load(z[lane] + at, lanes...); },
@@ -281,9 +221,6 @@ class PairOperands {
   const int64_t batch_;
   const int64_t packed_pitch_;
   T* const packed_;
-  const int64_t centre_stride_;
-  double* const centres_;
-  double* const key_weights_;
   T* const zeros_;
   const Side<T>* deferred_ = nullptr;
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/cpu/gemm.h"
+#include "kernels/cpu/halves.h"
 #include "kernels/cpu/pair_operands.h"
 #include "kernels/cpu/vec_math.h"
 
@@ -120,13 +121,16 @@ struct Tile {
       local.sinh_length(V::load(gaps + j)).store(out + j);
     }
   }
-  void to_distances(const T* gaps, const T* sinh_lengths, T* out) const {
+  template <class U>
+  void to_distances(const T* gaps, const T* sinh_lengths, U* out) const {
     const Curvature<T> local = curv;
     for_each_vector<V>(columns, [&](int64_t j, auto... lanes) {
-      local.distance(V::load(gaps + j), V::load(sinh_lengths + j)).store(out + j, lanes...);
+      store_rounded(local.distance(V::load(gaps + j), V::load(sinh_lengths + j)), out + j,
+                    lanes...);
     });
   }
-  void to_distances(const T* gaps, T* out) const {
+  template <class U>
+  [[gnu::noinline]] void to_distances(const T* gaps, U* out) const {
     alignas(64) T sinh_lengths[kWidth];
     to_sinh_lengths(gaps, sinh_lengths);
     to_distances(gaps, sinh_lengths, out);

@@ -4,6 +4,7 @@
 // A block's x index is its slot in the rows' partial results, and its y index in the columns'.
 #pragma once
 
+#include "kernels/cuda/halves.cuh"
 #include "kernels/cuda/pair_pulls.cuh"
 
 namespace lf::inline LF_TARGET {
@@ -13,12 +14,17 @@ struct Nothing {
 };
 
 template <class T>
+__device__ __forceinline__ void store_entry(T value, const Destination& out, int64_t at) {
+  with_format<T, true>(out.data, out.format, [&](auto* data) { store_rounded(value, data + at); });
+}
+
+template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const StoreJob<T>& job, double&) {
   tile.for_each_entry(NoColumn{}, [&](const TileEntry<T>& entry) {
     if (!entry.valid) return;
-    job.out[tile.in_matrix(entry.i, entry.j)] = job.value == PairValue::kDistance
-                                                    ? tile.curv.distance(entry.gap)
-                                                    : tile.curv.inner(entry.gap);
+    const T value = job.value == PairValue::kDistance ? tile.curv.distance(entry.gap)
+                                                      : tile.curv.inner(entry.gap);
+    store_entry(value, job.out, tile.in_matrix(entry.i, entry.j));
   });
 }
 
@@ -26,7 +32,8 @@ template <class T>
 __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const AngleJob<T>& job, double&) {
   tile.for_each_product([&](TileEntry<T>& entry, const PairTerms<T>& pair, T product) {
     const AngleTerms<T> terms = tile.entries().angle_terms(entry, pair, product);
-    if (entry.valid) job.out[tile.in_matrix(entry.i, entry.j)] = job.entry(entry.x, entry.y, terms);
+    if (!entry.valid) return;
+    store_entry(job.entry(entry.x, entry.y, terms), job.out, tile.in_matrix(entry.i, entry.j));
   });
 }
 
@@ -85,8 +92,9 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const SoftminJo
 template <class T, class Job, bool FromPanel>
 constexpr int resident_tiles() {
   constexpr bool kReadsMatrix = requires(Job job) { job.weights.upstream; };
+  constexpr bool kPullsAngles = std::is_same_v<Job, PullJob<T, AngleWeights<T>>>;
   if (!kSingle<T>) return 1;
-  return FromPanel ? 3 : 2 - kReadsMatrix;
+  return FromPanel ? 3 - kPullsAngles : 2 - kReadsMatrix;
 }
 template <class T, class Job, bool FromPanel>
 inline constexpr int kResidentTiles = resident_tiles<T, Job, FromPanel>();

@@ -21,11 +21,8 @@ struct FlowDriver {
   // Calls body(S{}), where S is the type that `source` holds.
   template <class F>
   static void with_stored(const Source& source, const F& body) {
-    if constexpr (Engine::kHalves && sizeof(T) == 4) {
-      if (source.format == Format::kFloat16) return body(Float16{});
-      if (source.format == Format::kBfloat16) return body(Bfloat16{});
-    }
-    body(T{});
+    with_format<T, Engine::kHalves>(source.data, source.format,
+                                    [&]<class S>(const S*) { body(S{}); });
   }
 
   // Calls body(Z{}, V{}, R{}).

@@ -61,6 +61,13 @@ LF_FN N squared_distance_of_gap(const N& gap, const N& curv) {
   return 2 * (gap * ratio * ratio);
 }
 
+// Its inverse.
+template <class N>
+LF_FN N gap_of_squared_distance(const N& squared, const N& curv) {
+  const N ratio = sinhc(0.25F * (curv * squared));
+  return 0.5F * (squared * ratio * ratio);
+}
+
 // δ/sinh(δ) for δ = √κ·d, through the half angle, whose squares stay in range.
 template <class N>
 LF_FN N log_factor_of_gap(const N& gap, const N& curv) {

@@ -20,7 +20,7 @@
 namespace lf::inline LF_TARGET {
 
 template <class Engine, class T>
-void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, T* out) {
+void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, Destination out) {
   if (value == PairValue::kDistance && least(problem.n, problem.m) == 1) {
     // No row of the longer side is used twice, so a product would save nothing.
     RowProblem<T> pairs{RowOps::index_of<Distance>(),
@@ -32,7 +32,7 @@ void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, 
                         problem.curv,
                         {}};
     pairs.rows[problem.n == 1 ? 0 : 1].inner_stride = 0;
-    rows(context, pairs, {out});
+    rows(context, pairs, out);
   } else if (is_angle(value)) {
     Engine(context, problem, {.strict = true}).sweep(AngleJob<T>{value, out});
   } else {

@@ -26,7 +26,7 @@ struct PairOptions {
 template <class T>
 struct StoreJob {
   PairValue value;
-  T* out;
+  Destination out;
 };
 
 // The two points of an exterior angle, which lies at the parent.
@@ -48,7 +48,7 @@ struct Corner {
 template <class T>
 struct AngleJob {
   PairValue value;
-  T* out;
+  Destination out;
 
   template <class N>
   LF_FN N entry(const Polar<N>& x, const Polar<N>& y, const AngleTerms<N>& terms) const {

@@ -57,7 +57,7 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
 TYPED_TEST(Backends, RowOps) {
   for (int index = 0; index < RowOps::kCount; ++index) {
     RowOps::visit(index, [&]<class Op>(Op) {
-      for (const int64_t dim : {2, 9, 19, 600})
+      for (const int64_t dim : {2, 5, 9, 19, 600})
         compare_row_op<Op, TypeParam>(index, dim, dim == 19);
     });
   }
@@ -90,7 +90,7 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
     };
     for (const PairValue value :
          {PairValue::kDistance, PairValue::kInner, PairValue::kAngle, PairValue::kScore}) {
-      kernels.pairwise(context, problem, value, results.add(batch * n * m));
+      kernels.pairwise(context, problem, value, {results.add(batch * n * m)});
       kernels.pairwise_backward(context, problem, value, {upstream.data(), n * m, m},
                                 gradients(false));
     }
@@ -105,6 +105,43 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
   });
 }
 
+// What only the CPU does, against its own plain path.
+TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
+  using T = TypeParam;
+  constexpr int64_t kCount = 275;
+  constexpr int64_t kDim = 139;
+  const std::vector<T> x = random_rows<T>(kCount, kDim);
+  std::vector<T> columns(x.size());
+  for (int64_t at = 0; at < kCount * kDim; ++at) columns[at % kDim * kCount + at / kDim] = x[at];
+  const Source by_rows{{x.data(), 0, kDim}};
+  const Source by_columns{{columns.data(), 0, 1}, Format::kNative, kCount};
+  const auto problem = [](const Source& first, const Source& second) {
+    return RowProblem<T>{RowOps::index_of<TangentInner>(), 1,       kCount, kDim, true,
+                         {first, second, second},          {{}, 1}, {}};
+  };
+
+  for (const Backend* const* level = cpu_backends(); *level; ++level) {
+    const Kernels<T>& kernels = kernels_of<T>(**level);
+    emulator::StrictContext context{3};
+    std::vector<T> wanted(kCount);
+    std::vector<T> found(kCount);
+    kernels.rows(context, problem(by_rows, by_rows), {wanted.data()});
+    kernels.rows(context, problem(by_columns, by_columns), {found.data()});
+    for (int64_t row = 0; row < kCount; ++row) EXPECT_NEAR(found[row], wanted[row], 1e-5);
+
+    std::vector<T> terms(x.size());
+    std::vector<T> sum(kDim);
+    RowGradients<T> grads{{{wanted.data(), 0, 1}}, {}, {{terms.data()}}};
+    kernels.rows_backward(context, problem({{x.data()}}, by_rows), grads);
+    grads.rows[0].data = sum.data();
+    grads.summed[0] = {kDim, kDim, 0, 0};
+    kernels.rows_backward(context, problem({{x.data()}}, by_rows), grads);
+    for (int64_t at = 0; at < kCount * kDim; ++at) sum[at % kDim] -= terms[at];
+    for (const T left : sum) EXPECT_NEAR(left, 0, 1e-6);
+    context.verify();
+  }
+}
+
 TYPED_TEST(Backends, PairOps) {
   for (const auto& [blas_threshold, line_side] :
        {std::pair<int64_t, int64_t>{INT64_MAX, 0}, {0, 0}, {INT64_MAX, kMaxLineSide}}) {
@@ -114,6 +151,7 @@ TYPED_TEST(Backends, PairOps) {
     compare_pair_ops<TypeParam>(2, 131, line_side > 0 ? 7 : 127, 17);
     compare_pair_ops<TypeParam>(2, 19, 53, 32);  // read where they lie
     compare_pair_ops<TypeParam>(1, 4, 3, 1030);
+    compare_pair_ops<TypeParam>(1, 2, 11, 70);
   }
 }
 
@@ -174,7 +212,7 @@ TYPED_TEST(Backends, LabelsAndScaling) {
     T* const sums = results.add(size);
     kernels.pick_by_label(context, problem, table.data(), picked);
     kernels.sum_by_label(context, problem, picked, sums);
-    kernels.scale(context, {{upstream, upstream + 1, T(2)},
+    kernels.scale(context, {{upstream + 1, T(2), upstream},
                             {{table.data(), sums, size, true}, {}, {picked, results.add(1), 1}}});
     EXPECT_NEAR(sums[2 * kWidth], (2 + 6.5) * table[2 * kWidth], 1e-6);
   });

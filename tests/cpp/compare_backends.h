@@ -31,15 +31,20 @@ struct Results {
   T* add(int64_t count) { return buffers.emplace_back(allocate<T>(context, count), count).data(); }
 };
 
+template <class T>
+const Kernels<T>& kernels_of(const Backend& backend) {
+  if constexpr (sizeof(T) == 4) {
+    return backend.f32;
+  } else {
+    return backend.f64;
+  }
+}
+
 // `calls(kernels, context, results)`. Outputs start as NaN, so one that is not written fails.
 template <class T, class F>
 void compare_backends(const F& calls) {
   const auto run = [&](const Backend& backend, Results<T>& results) {
-    if constexpr (sizeof(T) == 4) {
-      calls(backend.f32, results.context, results);
-    } else {
-      calls(backend.f64, results.context, results);
-    }
+    calls(kernels_of<T>(backend), results.context, results);
     results.context.verify();
   };
   Results<T> emulated;

@@ -104,7 +104,7 @@ def test_the_layout_does_not_change_the_result(row_backend, name, layout):
             torch.testing.assert_close(found, wanted, rtol=tolerance, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(2500, 3), (9, 5000), (2, 70_001)])
+@pytest.mark.parametrize("shape", [(2500, 3), (21, 24), (21, 27), (11, 95), (9, 5000), (2, 70_001)])
 def test_many_short_samples_and_a_few_long_ones(backend, shape):
     a, b = torch.randn(2, *shape)
     wanted = (a.double() - b).norm(dim=1)

@@ -6,7 +6,8 @@ import torch
 import lorentzflow as lf
 import reference as ref
 from op_table import HFM_OPS
-from samples import assert_gradients, assert_relative, assert_within, points
+from samples import assert_gradients, assert_relative, assert_within, gradients, points
+from transforms import TRANSFORMS
 
 
 @pytest.mark.small
@@ -63,3 +64,40 @@ def test_bad_input():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def flow_terms(module, *inputs):
+    *rows, step, curv, temperature = inputs
+    target = torch.arange(len(rows[0]), device=step.device)
+    return module.flow_loss(*rows, target, step=step, curv=curv, temperature=temperature)
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (2,), (0, 2)], ids=str)
+def test_any_of_the_terms_may_be_the_loss(backend, used):
+    def loss(module, *inputs):
+        terms = flow_terms(module, *inputs)
+        return sum(terms[k] for k in used)
+
+    inputs = HFM_OPS[0].inputs(dtype=torch.float64)
+    found = gradients(partial(backend, loss, lf.hfm), inputs)
+    wanted = gradients(lambda *x: loss(ref, *x) + 0 * sum(each.sum() for each in x), inputs)
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda f: f.__name__)
+def test_the_total_alone_under_each_transform(transform):
+    inputs = HFM_OPS[0].inputs(dtype=torch.float64)
+    found, wanted = (transform(lambda *x, m=m: flow_terms(m, *x)[0], inputs) for m in (lf.hfm, ref))
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_a_term_may_be_changed_in_place(records):
+    inputs = [value.requires_grad_(records) for value in HFM_OPS[0].inputs()]
+    wanted = flow_terms(lf.hfm, *inputs)
+    total, step, decoupling = flow_terms(lf.hfm, *inputs)
+    total *= 2
+    assert (total, step, decoupling) == (2 * wanted.total, wanted.step, wanted.decoupling)
+    if records:
+        found, once = (torch.autograd.grad(loss, inputs) for loss in (total, wanted.total))
+        torch.testing.assert_close(found, [2 * gradient for gradient in once])

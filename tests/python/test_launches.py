@@ -70,6 +70,13 @@ def test_the_launches_of_the_hfm_losses(emulated_backend, op, forward, backward)
     assert launches(results[0].backward) == backward
 
 
+def test_the_total_of_an_hfm_loss_needs_no_launch_of_pytorchs(emulated_backend):
+    *rows, _, _, _ = (value.requires_grad_() for value in HFM_OPS[0].inputs((32,), 64))
+    total = lf.hfm.flow_loss(*rows, torch.arange(32), step=0.1, temperature=0.1).total
+    upstream = torch.ones_like(total)
+    assert not copies_of(lambda: torch.autograd.grad(total, rows, upstream))
+
+
 def test_a_small_info_nce_is_five_launches(emulated_backend):
     x, y = points(2, 8, 64).requires_grad_()
     assert launches(lambda: lf.info_nce(x, y, temperature=0.1).backward()) == 5

@@ -46,6 +46,15 @@ def test_buffers_that_are_kept_are_not_shared_with_live_results():
     assert torch.equal(second.resize_(1200, 512)[:600], wanted)
 
 
+def test_buffers_that_the_system_may_reclaim_are_reused_whole():
+    x = points(512).expand(40_000, -1)
+    wanted = lf.logmap0(x[0])
+    for _ in range(2):
+        results = [lf.logmap0(x) for _ in range(5)]  # 410 MB
+        assert all(torch.equal(result, wanted.expand_as(result)) for result in results)
+        del results
+
+
 def resident_megabytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20

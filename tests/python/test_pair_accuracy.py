@@ -149,6 +149,17 @@ def test_awkward_batches(pair_backend, kind, radius, rows):
         assert_loss(pair_backend, x, y, 0.07, symmetric=True)
 
 
+@pytest.mark.parametrize("spread", [0.01, 1.0, 1.5, 100.0])
+@pytest.mark.parametrize(("n", "m"), [(60, 300), (300, 60)])
+def test_a_short_side_on_either_side_of_bunching_up(pair_backend, spread, n, m):
+    centre = directions(48)
+    x, y = (ref.expmap0(5 * F.normalize(centre + spread * directions(k, 48))) for k in (n, m))
+    y[:5] = x[:5]
+    x, y = x.float(), y.float()
+    assert_relative(pair_backend(lf.pairwise_dist, x, y), ref.pairwise_dist(x, y), 1e-4)
+    assert_loss(pair_backend, x, y, 0.3, torch.arange(n) % m // 2)
+
+
 @pytest.mark.parametrize("dim", [1024, 2500])
 def test_long_constant_rows(pair_backend, dim):
     x = awkward_batch("constant rows", 64, dim, 3.0)

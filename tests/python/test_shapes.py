@@ -273,3 +273,103 @@ def test_thin_problems_across_tiles(pair_backend, n, m, dim):
     inputs = [x, y, torch.tensor(0.5)]
     assert_relative(pair_backend(lf.pairwise_dist, *inputs), ref.pairwise_dist(*inputs), 1e-4)
     assert_gradients(partial(pair_backend, lf.pairwise_dist), ref.pairwise_dist, inputs)
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 30), (3, 270), (270, 4), (7, 8), (200, 8)])
+@pytest.mark.parametrize("dim", [130, 2100])
+def test_a_few_long_rows_on_one_side(row_backend, n, m, dim):
+    x, y = points(n, dim, radius=4.0), points(m, dim, radius=4.0)
+    y[-1] = x[-1] * 1.01
+    for fused, wanted in ((lf.pairwise_dist, ref.pairwise_dist), (nearest_two, sorted_two)):
+        assert_relative(row_backend(fused, x, y), wanted(x, y), 1e-4)
+
+
+def nearest_two(x, y):
+    return lf.nearest(x, y, 2).values
+
+
+def sorted_two(x, y):
+    return ref.pairwise_dist(x, y).sort().values[:, :2]
+
+
+@pytest.mark.parametrize("k", [1, 9, 40, 300])
+@pytest.mark.parametrize("radius", [1e-3, 9.0])
+def test_nearest_over_many_tiles(row_backend, k, radius):
+    x, y = points(19, 3, radius=radius), points(1100, 3, radius=radius)
+    y[700:720] = y[:20]
+    values, indices = row_backend(lf.nearest, x, y, k)
+    wanted = row_backend(lf.pairwise_dist, x, y).sort(stable=True)
+    assert torch.equal(values, wanted.values[:, :k])
+    assert torch.equal(indices, wanted.indices[:, :k]) or row_backend.name == "composite"
+
+
+@pytest.mark.parametrize("name", ["dist", "tangent_inner", "dist0", "exterior_angle"])
+@pytest.mark.parametrize(("lead", "dim"), [((300,), 17), ((3, 37), 130), ((5,), 1500)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_numbers_from_transposed_rows(row_backend, name, lead, dim, dtype):
+    op = next(op for op in ROW_OPS if op.name == name)
+    *rows, curv = op.inputs(lead, dim, torch.float64)
+    # These cancel, and are read a second time.
+    rows[-1][..., ::3, :] = rows[0][..., ::3, :] + rows[-1][..., ::3, :] / 16
+    rows = [LAYOUTS["transposed"](x.to(dtype)) for x in rows]
+    bound = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float64: 1e-12}[dtype]
+    wanted = op.reference(*rows, curv)
+    assert_relative(row_backend(op.fused, *rows, curv), wanted, bound, bound * wanted.abs().mean())
+
+
+@pytest.mark.parametrize("dim", [33, 128, 150, 513])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_rows_bits_do_not_depend_on_its_address(row_backend, dim, dtype):
+    # With an odd width, the copies of a row start at every offset within a cache line.
+    copies = torch.zeros(2, 33, (dim + 1) | 1, dtype=dtype, device=row_backend.device)
+    rows = copies[..., : dim + 1].copy_(points(2, 1, dim))
+    x, y = (side.detach().requires_grad_() for side in rows)
+    result = lf.logmap(x, y)
+    found = torch.autograd.grad(result, (x, y), torch.randn_like(result[0]).expand_as(result))
+    for each in (lf.dist(x, y), result, *found):
+        assert (each == each[0]).all() or row_backend.name == "composite"
+
+
+@pytest.mark.parametrize("dim", [3, 40, 700])
+def test_rows_too_many_for_the_caches_give_the_same_bits(dim):
+    x, y = points(2, 1_500_000 // dim, dim)
+    upstream = torch.randn_like(x)
+    whole, (of_x, of_y) = gradients(lf.logmap, [x, y], upstream)
+    for part in (slice(50), slice(-1001, None)):
+        wanted = gradients(lf.logmap, [x[part], y[part]], upstream[part])
+        torch.testing.assert_close((whole[part], (of_x[part], of_y[part])), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["dist", "transport", "project_tangent"])
+@pytest.mark.parametrize("dim", [2, 40])
+@pytest.mark.parametrize(
+    "leads",
+    [
+        [(), (1000,), (1000,)],
+        [(40, 1), (50,), (40, 50)],
+        [(70,), (30, 70), (1,)],
+        [(3, 1, 9), (3, 40, 9), (40, 1)],
+    ],
+    ids=str,
+)
+def test_gradients_of_widely_broadcast_inputs(row_backend, name, dim, leads):
+    op = next(op for op in ROW_OPS if op.name == name)
+    inputs = [op.inputs(leads[k % 3], dim, torch.float64)[k] for k in range(len(op.arguments))]
+    fused = partial(row_backend, op.fused)
+    for dtype, bound in ((torch.float64, 1e-9), (torch.float32, 1e-4), (torch.bfloat16, 2**-7)):
+        rows = [x.to(dtype) for x in inputs[:-1]]
+        upstream = torch.rand_like(op.reference(*inputs)).to(dtype)
+        assert_gradients(fused, op.reference, [*rows, inputs[-1]], bound, upstream)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_sum_over_a_million_rows_does_not_drift(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        x, y = points(2, 3)
+        found = gradients(lf.dist, [x, y.expand(10**6, -1)], torch.ones(10**6))[1][0]
+    finally:
+        torch.set_num_threads(before)
+    term = gradients(lf.dist, [x, y], torch.tensor(1.0))[1][0]
+    assert_relative(found, 1e6 * term.double(), 1e-7)

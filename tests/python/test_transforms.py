@@ -4,115 +4,14 @@ import io
 
 import pytest
 import torch
-import torch.utils.checkpoint
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lorentzflow as lf
 from op_table import ALL_OPS
 from samples import gradients
+from transforms import TRANSFORMS
 
 every_op = pytest.mark.parametrize("op", ALL_OPS, ids=repr)
-
-
-def squared(function):
-    return lambda *inputs: (function(*inputs) + 0.5).square().sum()
-
-
-def positions(inputs):
-    return tuple(range(len(inputs)))
-
-
-def batched(inputs):
-    return [torch.stack([value, value * 0.9]) for value in inputs]
-
-
-def tangents(inputs):
-    return tuple(value.flip(0) * 0.3 + 0.1 if value.dim() else value * 0.5 for value in inputs)
-
-
-def inference_mode(function, inputs):
-    with torch.inference_mode():
-        return function(*(value.clone() for value in inputs))
-
-
-def second_derivatives(function, inputs):
-    leaves = [value.clone().requires_grad_() for value in inputs]
-    first = torch.autograd.grad(squared(function)(*leaves), leaves, create_graph=True)
-    return torch.autograd.grad(sum(g.square().sum() for g in first), leaves)
-
-
-def forward_mode(function, inputs):
-    with forward_ad.dual_level():
-        duals = map(forward_ad.make_dual, inputs, tangents(inputs))
-        return tuple(forward_ad.unpack_dual(function(*duals)))
-
-
-def forward_over_backward(function, inputs):
-    leaves = [value.clone().requires_grad_() for value in inputs]
-    result = function(*leaves)
-    with forward_ad.dual_level():
-        upstream = forward_ad.make_dual(torch.ones_like(result), result.detach())
-        return [
-            forward_ad.unpack_dual(g).tangent for g in torch.autograd.grad(result, leaves, upstream)
-        ]
-
-
-def vectorised_jacobian(function, inputs):
-    return torch.autograd.functional.jacobian(function, tuple(inputs), vectorize=True)
-
-
-def vmap_of_autograd_grad(function, inputs):
-    leaves = [value.clone().requires_grad_() for value in inputs]
-    result = function(*leaves)
-    upstream = torch.stack([torch.ones_like(result), result.detach()])
-    return torch.vmap(lambda g: torch.autograd.grad(result, leaves, g))(upstream)
-
-
-def func_grad(function, inputs):
-    return torch.func.grad(squared(function), positions(inputs))(*inputs)
-
-
-def func_vmap(function, inputs):
-    return torch.vmap(function)(*batched(inputs))
-
-
-def backward_through_vmap(function, inputs):
-    return gradients(torch.vmap(function), batched(inputs))
-
-
-def func_jvp(function, inputs):
-    return torch.func.jvp(function, tuple(inputs), tangents(inputs))
-
-
-def vmap_of_jvp(function, inputs):
-    return torch.vmap(lambda *x: torch.func.jvp(function, x, tangents(x)))(*batched(inputs))
-
-
-def hessian(function, inputs):
-    return torch.func.hessian(squared(function))(*inputs)
-
-
-def checkpointed(function, inputs):
-    checkpoint = torch.utils.checkpoint.checkpoint
-    return gradients(lambda *x: checkpoint(function, *x, use_reentrant=False), inputs)
-
-
-TRANSFORMS = [
-    inference_mode,
-    second_derivatives,
-    forward_mode,
-    forward_over_backward,
-    vectorised_jacobian,
-    vmap_of_autograd_grad,
-    func_grad,
-    func_vmap,
-    backward_through_vmap,
-    func_jvp,
-    vmap_of_jvp,
-    hessian,
-    checkpointed,
-]
 
 
 def assert_same(found, wanted, tolerance=1e-7):
