@@ -19,6 +19,7 @@ class BroadcastSums {
       const Summed& summed = grads.summed[k];
       if (summed.size == 0) continue;
       chunk_ = round_up(ceil_div(kChunkBytes / int64_t{sizeof(T)}, problem.dim), Vec<T>::kLanes);
+      chunk_ = least(chunk_, ceil_div(problem.outer * problem.inner, parts));
       terms_[k] = allocate<T>(context, parts * chunk_ * summed.width);
       sums_[k] = allocate<double>(context, parts * pitch(summed));
     }

@@ -83,8 +83,17 @@ struct WarpTeam {
   }
 };
 
+// A store keeps the next loads waiting, so a job that only streams needs a full multiprocessor.
 template <class Job>
-__global__ void __launch_bounds__(kRowThreads, 1) run_rows(Job job, int64_t inner) {
+inline constexpr int kResidentRows = 1;
+template <class Z, class V, class R>
+inline constexpr int kResidentRows<GuidedForward<float, Z, V, R, false>> = 4;
+template <class Z, class V, class R>
+inline constexpr int kResidentRows<GuidedBackward<float, Z, V, R, false>> = 3;
+
+template <class Job>
+__global__ void __launch_bounds__(kRowThreads, kResidentRows<Job>)
+    run_rows(Job job, int64_t inner) {
   const int64_t row = blockIdx.x;
   job(BlockTeam{}, row / inner, row % inner);
 }

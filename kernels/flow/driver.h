@@ -25,13 +25,17 @@ struct FlowDriver {
                                     [&]<class S>(const S*) { body(S{}); });
   }
 
-  // Calls body(Z{}, V{}, R{}).
+  // Calls body(Z{}, V{}, R{}, `measures` as a constant).
   template <class F>
-  static void with_guided_types(const GuidedStep<T>& step, Format result, const F& body) {
+  static void with_guided_types(const GuidedStep<T>& step, Format result, bool measures,
+                                const F& body) {
+    const auto run = [&](auto... types) {
+      measures ? body(types..., std::true_type{}) : body(types..., std::false_type{});
+    };
     with_stored(step.cond, [&](auto velocity) {
-      if (step.z.format == Format::kNative) return body(T{}, velocity, T{});
-      if (result == Format::kNative) return body(velocity, velocity, T{});
-      body(velocity, velocity, velocity);
+      if (step.z.format == Format::kNative) return run(T{}, velocity, T{});
+      if (result == Format::kNative) return run(velocity, velocity, T{});
+      run(velocity, velocity, velocity);
     });
   }
 
@@ -51,19 +55,21 @@ struct FlowDriver {
   }
 
   static void guided_step(Context& context, const GuidedStep<T>& step, Destination out) {
-    with_guided_types(step, out.format, [&]<class Z, class V, class R>(Z, V, R) {
-      const GuidedForward<T, Z, V, R> job{step, rescales(step), static_cast<R*>(out.data)};
-      run_guided(context, job, job.measures, step.z);
-    });
+    with_guided_types(
+        step, out.format, rescales(step), [&]<class Z, class V, class R, class M>(Z, V, R, M) {
+          const GuidedForward<T, Z, V, R, M::value> job{step, static_cast<R*>(out.data)};
+          run_guided(context, job, M::value, step.z);
+        });
   }
 
   static void guided_step_backward(Context& context, const GuidedStep<T>& step,
                                    const GuidedGradients<T>& grads) {
     const bool measures = rescales(step) || grads.rescale;
-    with_guided_types(step, grads.upstream.format, [&]<class Z, class V, class R>(Z, V, R) {
-      run_guided(context, GuidedBackward<T, Z, V, R>{step, measures, grads},
-                 measures || grads.dt || grads.guidance, grads.upstream);
-    });
+    with_guided_types(step, grads.upstream.format, measures,
+                      [&]<class Z, class V, class R, class M>(Z, V, R, M) {
+                        run_guided(context, GuidedBackward<T, Z, V, R, M::value>{step, grads},
+                                   measures || grads.dt || grads.guidance, grads.upstream);
+                      });
   }
 
   template <class Measure>

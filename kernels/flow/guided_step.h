@@ -66,10 +66,10 @@ struct GuidedPiece {
   }
 };
 
-template <class T, class Z, class V, class R>
+// Without `Measures` a job needs few registers, so a GPU runs more of them at once.
+template <class T, class Z, class V, class R, bool Measures>
 struct GuidedForward {
   GuidedStep<T> step;
-  bool measures;
   R* out;
   int64_t piece_size = 0;
 
@@ -77,7 +77,7 @@ struct GuidedForward {
   LF_JOB void operator()(const Team& team, int64_t sample, int64_t index) const {
     GuidedPiece<T, V> piece(step, piece_size, sample, index);
     T factor = value_at(step.dt, 0, sample);
-    if (measures) {
+    if constexpr (Measures) {
       piece.measure(team);
       factor = static_cast<T>(step_factor<double>(factor, value_at(step.rescale),
                                                   piece.of_cond.spread, piece.of_guided.spread));
@@ -91,10 +91,9 @@ struct GuidedForward {
   }
 };
 
-template <class T, class Z, class V, class R>
+template <class T, class Z, class V, class R, bool Measures>
 struct GuidedBackward {
   GuidedStep<T> step;
-  bool measures;
   GuidedGradients<T> grads;
   int64_t piece_size = 0;
 
@@ -111,7 +110,7 @@ struct GuidedBackward {
     GuidedPiece<T, V> piece(step, piece_size, sample, index);
     const R* upstream = sample_at<R>(grads.upstream, sample) + piece.offset;
     Factor factor = variable(kDt, value_at(step.dt, 0, sample));
-    if (measures) {
+    if constexpr (Measures) {
       piece.measure(team);
       factor = step_factor(factor, variable(kRescale, value_at(step.rescale)),
                            variable(kCondSpread, piece.of_cond.spread),
@@ -119,7 +118,7 @@ struct GuidedBackward {
     }
 
     double of_factor = 0;
-    if (measures || grads.dt) {
+    if (Measures || grads.dt) {
       of_factor = team.template sum<1>(piece.count, [&](const auto& at) {
         return Terms<N, 1>{{at.load(upstream) * piece.velocity(at)}};
       })[0];
@@ -131,7 +130,7 @@ struct GuidedBackward {
     const auto guided_mean = static_cast<T>(piece.of_guided.mean);
     const auto of_velocity = [&](const auto& at) {
       const auto plain = direct * at.load(upstream);
-      return measures ? plain + guided_pull * (piece.velocity(at) - guided_mean) : plain;
+      return Measures ? plain + guided_pull * (piece.velocity(at) - guided_mean) : plain;
     };
 
     team.template each<T>(piece.count, [&](const auto& at) {
@@ -139,7 +138,7 @@ struct GuidedBackward {
       const auto given = at.load(upstream);
       const auto pulled = of_velocity(at);
       auto of_cond = piece.guidance * pulled;
-      if (measures) of_cond = of_cond + cond_pull * (at.load(piece.cond) - cond_mean);
+      if (Measures) of_cond = of_cond + cond_pull * (at.load(piece.cond) - cond_mean);
       if (grads.z) at.store(given, static_cast<Z*>(grads.z) + piece.first);
       if (grads.cond) at.store(of_cond, static_cast<V*>(grads.cond) + piece.first);
       if (grads.uncond)
