@@ -68,6 +68,44 @@ def valid_calls():
 every_op = pytest.mark.parametrize("name", valid_calls())
 
 
+# Exported programs hold these calls, so an op may be added here but never moved. The key counts
+# tensors, numbers, settings and outputs.
+RELEASED = {
+    (1, 0, 2, 1): "path_stats",
+    (1, 0, 3, 2): "recover_from_ric",
+    (1, 1, 2, 1): "project; expmap0; logmap0; dist0; to_poincare; from_poincare",
+    (1, 2, 2, 1): "half_aperture; clamped_expmap0; scaled_expmap0",
+    (2, 0, 1, 1): "mpjpe; rms",
+    (2, 0, 2, 1): "distance; path_stats with lengths",
+    (2, 1, 2, 1): "inner; project_tangent; expmap; logmap; dist; sqdist; exterior_angle; "
+    "pairwise_dist; pairwise_angle; pairwise_score; pairwise_inner",
+    (2, 1, 3, 2): "nearest; diameter",
+    (2, 2, 2, 1): "geodesic; euler_step; entailment_loss; keep_tangent; geodesic_velocity; "
+    "geodesic_with_velocity",
+    (2, 3, 1, 3): "rollout",
+    (2, 3, 6, 5): "info_nce",
+    (3, 0, 1, 1): "mpjpe with lengths; rms with lengths",
+    (3, 0, 2, 1): "PathTracker; distance with lengths",
+    (3, 0, 3, 2): "recover_from_ric with mean and std",
+    (3, 1, 2, 1): "tangent_inner; transport",
+    (3, 3, 1, 1): "guided_step",
+    (3, 3, 6, 2): "info_nce with target",
+    (3, 6, 2, 7): "alignment_loss",
+    (4, 0, 2, 1): "PathTracker with lengths",
+    (5, 3, 1, 3): "rollout step",
+    (5, 4, 2, 6): "flow_loss",
+}
+
+
+def test_released_ops_keep_their_arguments_and_outputs():
+    def counts(name, inputs, numbers, settings):
+        outputs = FORWARD(name, inputs, numbers, settings)
+        return len(inputs) - settings[0].bit_count(), len(numbers), len(settings), len(outputs)
+
+    wanted = {name: key for key, names in RELEASED.items() for name in names.split("; ")}
+    assert {name: counts(*call) for name, call in valid_calls().items()} == wanted
+
+
 def other_tensors(x):
     yield from (x.to(dtype) for dtype in (torch.float64, torch.half, torch.int32, torch.bool))
     yield x.to(torch.cfloat).conj()
