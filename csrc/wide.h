@@ -76,9 +76,9 @@ class Wide {
   double constant_ = 0;
 };
 
-// The space components of `rows`, in float64.
+// The space components of `rows`, in float64. Equal rows get equal sums only in the same layout.
 inline at::Tensor wide_space(const at::Tensor& rows, int time_columns) {
-  return rows.slice(-1, time_columns).to(at::kDouble);
+  return rows.slice(-1, time_columns).to(at::kDouble).contiguous();
 }
 
 }  // namespace lf

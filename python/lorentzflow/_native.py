@@ -90,6 +90,13 @@ def gradient_mask(*inputs: Scalar) -> int:
     return mask
 
 
+def under_autocast(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
+    """A result's type: at least float32 if autocast is on for the device of ``beside``."""
+    if dtype.itemsize < 4 and not beside.is_meta and torch.is_autocast_enabled(beside.device.type):
+        return torch.float32
+    return dtype
+
+
 def _reject(op: str, index: int, wanted: str, value: object) -> NoReturn:
     name = _C.argument_names(op)[index]
     raise TypeError(f"{op}: {name} must be {wanted}, got {type(value).__name__} {value!r:.60}")

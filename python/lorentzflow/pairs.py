@@ -3,11 +3,12 @@
 import operator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lorentzflow._contrastive import contrastive
-from lorentzflow._native import INTEGERS, WITH_TIME, Scalar, call
+from lorentzflow._native import INTEGERS, WITH_TIME, Scalar, call, under_autocast
 
 
 class Nearest(NamedTuple):
@@ -35,6 +36,11 @@ def nearest(x: Tensor, y: Tensor, k: int = 1, curv: Scalar = 1.0) -> Nearest:
 
 def diameter(x: Tensor, curv: Scalar = 1.0) -> Tensor:
     """The largest distance between two rows, with no N×N matrix: ``(..., N, D+1) -> (...)``."""
+    if isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16):
+        # Rounding first would make ties, which would share the farthest pair's gradient.
+        wide = diameter(x.float(), curv)
+        dtype = torch.result_type(x, curv) if isinstance(curv, Tensor) else x.dtype
+        return wide.to(under_autocast(dtype, x))
     return call("diameter", (x, x), (curv,), (*WITH_TIME, 1))[0].amax((-2, -1))
 
 

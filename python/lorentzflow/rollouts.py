@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from lorentzflow._native import INTEGERS, Scalar, call
+from lorentzflow._native import INTEGERS, Scalar, call, under_autocast
 from lorentzflow._stepping import Replay, run_steps, without_gradients
 from lorentzflow.pairs import diameter
 
@@ -131,9 +131,7 @@ def rollout(  # type: ignore[misc]
         state, scores, status = run_steps(advance, start, steps, lambda now: now[2][_LIVE])
 
     # States are kept in float32 or wider, whatever the field is given.
-    dtype = torch.promote_types(x0.dtype, prototypes.dtype)
-    if dtype.itemsize < 4 and torch.is_autocast_enabled(x0.device.type):
-        dtype = torch.float32
+    dtype = under_autocast(torch.promote_types(x0.dtype, prototypes.dtype), x0)
     outcome = (status[_PREDICTION], status[_STEPS], scores, status[_DIVERGED] != 0)
     if not record:
         return Rollout(state.to(dtype), *outcome)

@@ -9,7 +9,7 @@ import torch
 
 import lorentzflow as lf
 import reference as ref
-from op_table import ALL_OPS, OPS, PAIR_OPS, ROW_OPS
+from op_table import ALL_OPS, ANGLE_OPS, OPS, PAIR_OPS, ROW_OPS
 from samples import assert_gradients, assert_relative, gradients, points
 
 
@@ -373,3 +373,22 @@ def test_a_sum_over_a_million_rows_does_not_drift(threads):
         torch.set_num_threads(before)
     term = gradients(lf.dist, [x, y], torch.tensor(1.0))[1][0]
     assert_relative(found, 1e6 * term.double(), 1e-7)
+
+
+@pytest.mark.parametrize("op", [ROW_OPS[-2], *ANGLE_OPS], ids=repr)
+def test_equal_rows_in_two_layouts_have_no_angle(row_backend, op):
+    def own_angles(x, y):
+        angles = row_backend(op.fused, x, y, 0.3)
+        return angles if angles.dim() == 1 else angles.diagonal()
+
+    x = points(20, 33)
+    angles, found = gradients(own_angles, [x, LAYOUTS["transposed"](x)])
+    assert not angles.any()
+    assert not any(gradient.any() for gradient in found)
+
+
+def test_rounding_does_not_share_out_the_gradient_of_a_diameter(backend):
+    x = lf.expmap0(1.3 * torch.tensor([[1, 0], [-1, 0], [0, 1], [0, -0.996]])).bfloat16()
+    result, (found,) = gradients(partial(backend, lf.diameter), [x])
+    assert result.dtype == torch.bfloat16
+    assert found.any(-1).tolist() == [True, True, False, False]
