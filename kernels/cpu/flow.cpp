@@ -140,8 +140,9 @@ struct Engine {
 
   template <class Job, class Team = RowTeam>
   static void rows(Context& context, int64_t outer, int64_t inner, int64_t work, const Job& job) {
-    run_ranges(context, outer * inner, 1, work,
-               [&](Range range) { run_range<Team>(job, inner, range); });
+    run_ranges(
+        context, outer * inner, 1, work, [&](Range range) { run_range<Team>(job, inner, range); },
+        Data::kOwn);
   }
 
   template <class Job>

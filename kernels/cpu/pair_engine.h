@@ -63,8 +63,10 @@ class PairEngine {
   template <class Weights, class Ready>
   BendSums pull(const Weights& weights, const PairGradients<T>& grads, const Ready& ready) {
     const int time = !grads.space_only;
-    const Gathered<T> x = gathered(operands_.x, row_slots, grads.x, time);
-    const Gathered<T> y = gathered(operands_.y, column_slots, grads.y, time);
+    const Gathered<T> x =
+        gathered(operands_.x, row_slots, ceil_div(problem_.m, Vec<T>::kLanes), grads.x, time);
+    const Gathered<T> y = gathered(operands_.y, column_slots,
+                                   ceil_div(strip_height_, operands_.row_step()), grads.y, time);
     const BendSums bends{zeros<double>(tasks()), tasks()};
     for (strip_.begin = 0; strip_.begin < problem_.n; strip_.begin = strip_.end) {
       strip_.end = least(problem_.n, strip_.begin + strip_height_);
@@ -132,16 +134,20 @@ class PairEngine {
     }
   }
 
-  Gathered<T> gathered(const Side<T>& side, int64_t slots, T* out, int time_column) {
+  // The slots share `pieces` of the other side. A slot's first tile overwrites its products, so
+  // they are cleared only if one may get no tile.
+  Gathered<T> gathered(const Side<T>& side, int64_t slots, int64_t pieces, T* out,
+                       int time_column) {
     if (!out) return {};
     const int64_t count = slots * side.lines;
     const int64_t width = problem_.dim + time_column;
-    const bool in_place = slots == 1 && problem_.dim % Vec<T>::kLanes == 0;
-    T* sums = zeros<T>(count * (in_place ? 2 : operands_.stride + 2));
+    T* sums = zeros<T>(2 * count);
     const LineSums<T> line_sums{sums, sums + count, slots};
-    if (in_place)
-      return {line_sums, out + time_column, side.count * width, width, true, !operands_.centred()};
-    return {line_sums, sums + 2 * count, side.pitch * operands_.stride, operands_.stride, false};
+    if (slots == 1 && problem_.dim % Vec<T>::kLanes == 0)
+      return {line_sums, out + time_column, side.count * width, width, !operands_.centred()};
+    const int64_t size = count * operands_.stride;
+    return {line_sums, slots > pieces ? zeros<T>(size) : allocate<T>(context_, size),
+            side.pitch * operands_.stride, operands_.stride};
   }
 
   template <class Job>
@@ -159,6 +165,8 @@ class PairEngine {
       for (tile.first_column = columns.begin; tile.first_column < columns.end;
            tile.first_column += tile.columns) {
         tile.columns = least(Tile<T>::kWidth, columns.end - tile.first_column);
+        tile.starts_rows = tile.first_column == columns.begin;
+        tile.starts_columns = tile.first_row == rows.begin && strip_.begin == 0;
         operands_.approach_columns(tile.batch,
                                    {tile.first_column, tile.first_column + tile.columns});
         load_products(tile);

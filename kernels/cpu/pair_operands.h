@@ -14,8 +14,7 @@ struct Gathered {
   T* products = nullptr;  // Σ pull·z_other, for each slot
   int64_t batch_stride = 0;
   int64_t row_stride = 0;
-  bool in_place = false;  // in the gradient itself, which is not cleared first
-  bool finishes = false;  // the last product of a line also finishes it
+  bool finishes = false;  // they lie in the gradient itself, and a line's last one finishes it
 
   T* at(const Side<T>& side, int64_t slot, int64_t batch, int64_t row) const {
     return products + (slot * side.lines + row) * row_stride + batch * batch_stride;

@@ -116,12 +116,12 @@ class TileProducts {
         gathered_(gathered),
         of_x_(of_x),
         lines_(of_x ? tile.rows : tile.columns),
-        started_(!gathered.in_place || (of_x ? tile.first_column : tile.first_row) > 0) {}
+        started_(!(of_x ? tile.starts_rows : tile.starts_columns)) {}
 
   // Makes the products fit to be added to.
   void start() {
-    for (int64_t k = 0; !started_ && k < lines_; ++k)
-      std::memset(data + k * stride, 0, tile_.operands.dim * sizeof(T));
+    for (int64_t k = 0; data && !started_ && k < lines_; ++k)
+      std::memset(data + k * stride, 0, round_up(tile_.operands.dim, Vec<T>::kLanes) * sizeof(T));
     started_ = true;
   }
 

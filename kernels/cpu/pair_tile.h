@@ -52,6 +52,9 @@ struct Tile {
   int64_t rows = 0;
   int64_t first_column = 0;
   int64_t columns = 0;
+  // Whether no tile of the same slot has met these rows, or these columns.
+  bool starts_rows = false;
+  bool starts_columns = false;
   // Lane bits, for the row last converted.
   unsigned redone[kVectors] = {};
   unsigned flipped[kVectors] = {};  // of those redone, the angles whose chords turn y round

@@ -171,19 +171,20 @@ void run_backward(const RowProblem<T>& problem, const RowGradients<T>& grads, Ra
 
 template <class T>
 void rows(Context& context, const RowProblem<T>& problem, Destination out) {
-  const int64_t work = 2 * (problem.dim + kFormulaWork);
-  run_ranges(context, problem.outer * problem.inner, 1, work, [&](Range range) {
+  const auto run = [&](Range range) {
     run_op<false>(problem, RowGradients<T>(), range, [&]<class Op>(Op, auto* blocks, int count) {
       apply<Op>(problem, out, blocks, count);
     });
-  });
+  };
+  run_ranges(context, problem.outer * problem.inner, 1, 2 * (problem.dim + kFormulaWork), run,
+             Data::kOwn);
 }
 
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads) {
   const int64_t count = problem.outer * problem.inner;
   const int64_t parts =
-      least(count, useful_threads(context, count * 4 * (problem.dim + kFormulaWork)));
+      least(count, useful_threads(context, count * 3 * (problem.dim + kFormulaWork), Data::kOwn));
   const BroadcastSums<T> sums(context, problem, grads, parts);
   run_tasks(context, parts, [&](int64_t part) {
     sums.add_part(
