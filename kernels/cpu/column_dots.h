@@ -52,9 +52,11 @@ class ColumnDots {
       for (int64_t left = 0; left < inputs.dim; left += kRun) {
         const U* from[Pass::kElements];
         int64_t stride[Pass::kElements];
+        int64_t next_run[Pass::kElements];
         for (int k = 0; k < Pass::kElements; ++k) {
           const Source& rows = inputs.rows[k];
           stride[k] = rows.element_stride;
+          next_run[k] = left + kRun < inputs.dim ? kRun * stride[k] : count - left * stride[k];
           from[k] = static_cast<const U*>(rows.data) + places.first(rows) + left * stride[k];
         }
         const int64_t columns = least(kRun, inputs.dim - left);
@@ -67,7 +69,7 @@ class ColumnDots {
             LF_UNROLL
             for (int k = 0; k < Pass::kElements; ++k) {
               const U* cells = from[k] + column * stride[k] + top;
-              __builtin_prefetch(cells + kRun * stride[k], 0, 2);
+              __builtin_prefetch(cells + next_run[k], 0, 2);
               elements[k] = load_stored<V>(cells, lanes...);
             }
             accumulate_raw<Pass>(elements, sums);

@@ -84,7 +84,8 @@ class NarrowRows {
         for (int at = 0; at < dim; at += kLanes) {
           const int lanes = static_cast<int>(least(kLanes, dim - at));
           const auto row = [&](int index) {
-            prefetch_ahead(data + offsets[index]);
+            // Skipping a line here would mislead the hardware's prefetcher.
+            prefetch_ahead(data + offsets[index] + at);
             return load_stored<V>(data + offsets[index] + at, lanes);
           };
           transpose_square<Exact<T>>(row, lanes,
@@ -101,7 +102,7 @@ class NarrowRows {
       const int lanes = static_cast<int>(least(kLanes, width - at));
       transpose_square<Exact<T>>([&](int k) { return columns[at + (k < lanes ? k : 0)]; }, count_,
                                  [=](int row, V value) {
-                                   prefetch_ahead<1>(out + row * width);
+                                   prefetch_ahead<1>(out + row * width + at);
                                    store_rounded(value, out + row * width + at, lanes);
                                  });
     }
