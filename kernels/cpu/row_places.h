@@ -67,11 +67,13 @@ struct RowOutput {
   V time;
 };
 
-// The hardware's prefetcher stops at each page, so the first pass over the rows gets help. The
-// streams share 8 KB that is on its way.
+// The hardware's prefetcher stops at each page, so the first pass over the rows gets help. This
+// much is on its way, over all streams.
+inline constexpr int64_t kBytesAhead = 8192;
+
 template <int Writes = 0>
-[[gnu::always_inline]] inline void prefetch_ahead(const void* cell, int streams = 3) {
-  __builtin_prefetch(static_cast<const char*>(cell) + 8192 / streams, Writes);
+[[gnu::always_inline]] inline void prefetch_ahead(const void* cell) {
+  __builtin_prefetch(static_cast<const char*>(cell) + kBytesAhead / 3, Writes);
 }
 
 // Element `index` of each row, one to a lane.

@@ -112,6 +112,15 @@ class WideRows {
     }
   }
 
+  // What lies between rows that are far apart is not worth fetching, so those look whole rows
+  // ahead.
+  static int64_t elements_ahead(const Source& rows, int64_t dim) {
+    const int64_t count = rows.format == Format::kNative
+                              ? kBytesAhead / kElements / int64_t{sizeof(T)}
+                              : kBytesAhead / kElements / 2;
+    return rows.inner_stride <= dim + 4 * kLanes ? count : ceil_div(count, dim) * rows.inner_stride;
+  }
+
   [[gnu::noinline]] void locate(const RowInputs<kElements>& inputs, const Places& places) {
     dim_ = inputs.dim;
     count_ = places.count;
@@ -126,6 +135,7 @@ class WideRows {
       data_[k] = rows.data;
       places.find(rows, offsets_[k]);
       const bool in_place = rows.format == format_ && rows.element_stride == 1;
+      aheads_[k] = in_place ? elements_ahead(rows, dim_) : 0;
       block_strides_[k] = in_place ? count_ * rows.inner_stride : 0;
       if (in_place) continue;
       if (copied_rows_ < count_) copies_.reset(new T[kElements * count_ * dim_]);
@@ -166,7 +176,7 @@ class WideRows {
   template <class U, bool InBasis>
   struct Reader {
     const U* from[kElements];
-    int64_t block_stride[kElements];
+    int64_t ahead[kElements];  // to pass 1's next lines, or from pass 3 to the next block
     V shift[kRows];
 
     void start(const WideRows& block, int row, const V* shifts) {
@@ -174,17 +184,18 @@ class WideRows {
         from[k] = static_cast<const U*>(block.data_[k]) + block.offsets_[k][row];
       if constexpr (InBasis) {
         for (int k = 1; k < kRows; ++k) shift[k] = shifts[k][row];
-        for (int k = 0; k < kElements; ++k) block_stride[k] = block.block_strides_[k];
       }
+      for (int k = 0; k < kElements; ++k)
+        ahead[k] = InBasis ? block.block_strides_[k] : block.aheads_[k];
     }
     void prefetch(int64_t at) const {
       LF_UNROLL
-      for (int k = 0; k < kElements; ++k) prefetch_ahead(from[k] + at, kElements);
+      for (int k = 0; k < kElements; ++k) __builtin_prefetch(from[k] + ahead[k] + at);
     }
     // Memory is then read and written at once, and not in turns.
     void prefetch_next_block(int64_t at) const {
       LF_UNROLL
-      for (int k = 0; k < kElements; ++k) __builtin_prefetch(from[k] + block_stride[k] + at, 0, 2);
+      for (int k = 0; k < kElements; ++k) __builtin_prefetch(from[k] + ahead[k] + at, 0, 2);
     }
     void operator()(V* elements, int64_t at, auto... lanes) const {
       LF_UNROLL
@@ -324,6 +335,7 @@ class WideRows {
   Format format_;
   const void* data_[kElements];
   int64_t offsets_[kElements][kLanes];
+  int64_t aheads_[kElements];
   int64_t block_strides_[kElements];
   bool from_memory_;
   ColumnDots<T, Pass> column_dots_;
