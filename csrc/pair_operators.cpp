@@ -120,6 +120,7 @@ class Select final : public Operator {
 void add_pair_operators(Operators& operators) {
   operators.push_back(std::make_unique<Pairwise>("pairwise_dist", PairValue::kDistance));
   operators.push_back(std::make_unique<Pairwise>("pairwise_inner", PairValue::kInner));
+  // Programs exported with an earlier oxy_angle_eval hold this one.
   operators.push_back(std::make_unique<Pairwise>("pairwise_angle", PairValue::kAngle));
   operators.push_back(std::make_unique<Pairwise>("pairwise_score", PairValue::kScore));
   operators.push_back(std::make_unique<Select>("nearest", false));

@@ -79,7 +79,9 @@ struct Lanes {
     return {3 * index + least(k * V::kLanes, 3 * count), left};
   }
   static V join(const Terms<V, 3>& parts) {
-    return axis<0>(parts) + axis<1>(parts) + axis<2>(parts);
+    const auto first = 3 * lane_indices<P>();
+    return pick<3>(parts.term, first) + pick<3>(parts.term, first + 1) +
+           pick<3>(parts.term, first + 2);
   }
   static Terms<V, 3> spread(V value) {
     return {{shuffle<point_of<0>>(value, value), shuffle<point_of<1>>(value, value),
@@ -88,13 +90,6 @@ struct Lanes {
   template <int Part>
   static constexpr int point_of(int lane) {
     return (Part * V::kLanes + lane) / 3;
-  }
-  template <int Axis>
-  static V axis(const Terms<V, 3>& parts) {
-    constexpr int kTwo = 2 * V::kLanes;
-    const V early = shuffle<[](int i) { return (3 * i + Axis) % kTwo; }>(parts[0], parts[1]);
-    return shuffle<[](int i) { return 3 * i + Axis < kTwo ? i : 3 * i + Axis - kTwo / 2; }>(
-        early, parts[2]);
   }
 
   bool has(int lane) const { return Full || lane < count; }

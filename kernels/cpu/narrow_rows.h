@@ -74,7 +74,7 @@ class NarrowRows {
         }
       } else if (rows.inner_stride == 0 && places.is_one_run()) {
         for (int at = 0; at < dim; ++at) cells_[at][k] = load_stored<V>(first + at, 1)[0];
-      } else if (rows.inner_stride <= kPackedWidth && dim <= rows.inner_stride &&
+      } else if (rows.inner_stride <= kMostPacked<V> && dim <= rows.inner_stride &&
                  places.is_one_run() && places.count == kLanes) {
         unpack_columns<V>(first, static_cast<int>(rows.inner_stride), dim,
                           [&](int at, V column) { cells_[at][k] = column; });
@@ -97,7 +97,7 @@ class NarrowRows {
 
   template <class U>
   void scatter(const V* columns, int width, U* out) const {
-    if (width <= kPackedWidth && count_ == kLanes) return pack_columns(columns, width, out);
+    if (width <= kMostPacked<V> && count_ == kLanes) return pack_columns(columns, width, out);
     for (int at = 0; at < width; at += kLanes) {
       const int lanes = static_cast<int>(least(kLanes, width - at));
       transpose_square<Exact<T>>([&](int k) { return columns[at + (k < lanes ? k : 0)]; }, count_,
@@ -107,8 +107,6 @@ class NarrowRows {
                                  });
     }
   }
-
-  static constexpr int kPackedWidth = kMostPacked<V>;
 
   int dim_;
   int count_;

@@ -19,18 +19,6 @@ template <int Most, class F>
   }
 }
 
-// Lane i is element index[i] of the vectors laid end to end.
-template <int Count, class T>
-[[gnu::always_inline]] inline Vec<T> pick(const Vec<T>* vectors, typename Mask<T>::Raw index) {
-  Vec<T> out = permute(vectors[0], vectors[Count > 1], index);
-  LF_UNROLL
-  for (int from = 2; from < Count; from += 2) {
-    const Vec<T> pair = permute(vectors[from], vectors[from + 1 < Count ? from + 1 : from], index);
-    out = choose({index >= from * Vec<T>::kLanes}, pair, out);
-  }
-  return out;
-}
-
 // Calls put(index, column) for the first `dim` columns.
 template <class V, class U, class Put>
 [[gnu::always_inline]] inline void unpack_columns(const U* first, int stride, int dim,

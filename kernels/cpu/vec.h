@@ -251,6 +251,18 @@ Vec<T> permute(Vec<T> a, Vec<T> b, typename Mask<T>::Raw index) {
 #endif
 }
 
+// Lane i is element index[i] of the vectors laid end to end.
+template <int Count, class T>
+[[gnu::always_inline]] inline Vec<T> pick(const Vec<T>* vectors, typename Mask<T>::Raw index) {
+  Vec<T> out = permute(vectors[0], vectors[Count > 1], index);
+  LF_UNROLL
+  for (int from = 2; from < Count; from += 2) {
+    const Vec<T> pair = permute(vectors[from], vectors[from + 1 < Count ? from + 1 : from], index);
+    out = choose({index >= from * Vec<T>::kLanes}, pair, out);
+  }
+  return out;
+}
+
 // Lane i is lane i + by, round the end.
 template <class T>
 Vec<T> rotated(Vec<T> v, int by) {

@@ -103,7 +103,7 @@ class WideRows {
       if (head > 0) write(0, head);
       const auto write_rest = [&](auto fetching) {
         for_each_vector<V>(dim - head, [&](int64_t at, auto... lanes) {
-          if (fetching && reads_first) read.prefetch_next_block(at);
+          if (fetching && reads_first) read.prefetch(at);
           if (fetching) prefetch_ahead<1>(out + at);
           write(head + at, lanes...);
         });
@@ -175,6 +175,7 @@ class WideRows {
   // One row's pointers and shifts, held in registers.
   template <class U, bool InBasis>
   struct Reader {
+    static constexpr int kLocality = InBasis ? 2 : 3;
     const U* from[kElements];
     int64_t ahead[kElements];  // to pass 1's next lines, or from pass 3 to the next block
     V shift[kRows];
@@ -188,14 +189,10 @@ class WideRows {
       for (int k = 0; k < kElements; ++k)
         ahead[k] = InBasis ? block.block_strides_[k] : block.aheads_[k];
     }
+    // Pass 3 fetches into L2, so that memory is read and written at once, and not in turns.
     void prefetch(int64_t at) const {
       LF_UNROLL
-      for (int k = 0; k < kElements; ++k) __builtin_prefetch(from[k] + ahead[k] + at);
-    }
-    // Memory is then read and written at once, and not in turns.
-    void prefetch_next_block(int64_t at) const {
-      LF_UNROLL
-      for (int k = 0; k < kElements; ++k) __builtin_prefetch(from[k] + ahead[k] + at, 0, 2);
+      for (int k = 0; k < kElements; ++k) __builtin_prefetch(from[k] + ahead[k] + at, 0, kLocality);
     }
     void operator()(V* elements, int64_t at, auto... lanes) const {
       LF_UNROLL
