@@ -63,7 +63,7 @@ class InfoNce final : public Operator {
         data[k] = taken[k].mutable_data_ptr<T>();
       }
       kernels.reduced_loss(
-          launch, problem, contrast<T>(launch, layout), {reduction(arguments) == kMean, loss},
+          launch, {}, problem, contrast<T>(launch, layout), {reduction(arguments) == kMean, loss},
           {arguments.setting(0) != 0, data[kOfX], data[kOfY], data[kOfCurv], data[kOfTemperature]});
       for (const int k : {kOfX, kOfY}) {
         if (data[k]) outputs[1 + k] = at::sum_to(taken[k], outputs[1 + k].sizes());
@@ -82,7 +82,12 @@ class InfoNce final : public Operator {
           if (input >= 0)
             to[k] = launch.gradient<T>(gradients, input, arguments.tensor(input).sizes());
         }
-        return scale_taken<T>(launch, kernels, saved, {launch.contiguous<T>(upstream)}, to);
+        const at::Tensor& x = arguments.tensor(0);
+        const at::Tensor& y = arguments.tensor(1);
+        LossBackward<T> loss;
+        if (y.numel() == y.size(-2) * y.size(-1) && arguments.setting(kSymmetric) == 0)
+          loss = {{}, x.numel() / x.size(-1), y.size(-2), x.size(-1) - (arguments.setting(0) == 0)};
+        return scale_taken<T>(launch, kernels, saved, {launch.contiguous<T>(upstream)}, to, loss);
       }
       const PairLayout layout(launch, labelled_);
       kernels.line_losses_backward(launch, layout.problem<T>(), contrast<T>(launch, layout),

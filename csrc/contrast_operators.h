@@ -18,21 +18,21 @@ enum ContrastGradient : int { kOfX, kOfY, kOfCurv, kOfTemperature, kContrastGrad
 Tensors with_taken(const Arguments& arguments, at::TensorList saved, int64_t wanted);
 
 // Writes factor · each taken gradient to its place in `to`, unless that is null. Those in the mask
-// `added` are added to what is there.
+// `added` are added to what is there. `loss` has all but its scaling.
 template <class T>
 void scale_taken(Launch& launch, const Kernels<T>& kernels, at::TensorList saved, Factor<T> factor,
-                 const std::array<T*, kContrastGradients>& to, int added = 0) {
+                 const std::array<T*, kContrastGradients>& to, LossBackward<T> loss,
+                 int added = 0) {
   int64_t wanted = 0;
   for (int k = 0; k < kContrastGradients; ++k) wanted |= int64_t{to[k] != nullptr} << k;
-  if (wanted == 0) return;
   const Tensors taken = with_taken(launch.arguments, saved, wanted);
-  Scaling<T> scaling{factor, {}};
+  loss.scaling.factor = factor;
   for (int k = 0; k < kContrastGradients; ++k) {
     if (to[k])
-      scaling.parts[k] = {launch.contiguous<T>(taken[k]), to[k], taken[k].numel(),
-                          (added >> k & 1) != 0};
+      loss.scaling.parts[k] = {launch.contiguous<T>(taken[k]), to[k], taken[k].numel(),
+                               (added >> k & 1) != 0};
   }
-  kernels.scale(launch, scaling);
+  kernels.reduced_loss_backward(launch, loss);
 }
 
 // The labels in `target` over the grid, for the rows of tensor `classes`. They are checked if the

@@ -119,8 +119,7 @@ class FlowLoss final : public TwoTermLoss {
     const at::Tensor& classes = launch.arguments.tensor(kPrototypes);
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       const TwoTerms<T> terms(launch, kernels, moved.size(1) - 1, 1);
-      kernels.rows(launch, move(launch, terms), destination(moved));
-      terms.finish(error(terms, moved), terms.points(moved), terms.points(classes), classes.size(0),
+      terms.finish(move(launch, terms), error(terms, moved), terms.points(classes), classes.size(0),
                    labels, outputs);
     });
   }
@@ -137,19 +136,27 @@ class FlowLoss final : public TwoTermLoss {
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       TwoTerms<T> terms(launch, kernels, moved.size(1) - 1, 1);
       T* const curv = terms.begin_backward(upstream, grid.inner(), gradients);
-      T* const of_moved = moves ? terms.scratch_points(grid.inner()) : nullptr;
-      terms.row_term_backward(error(terms, moved), {of_moved},
-                              launch.row_gradient(gradients, kNext, grid));
-      terms.contrast_backward(
-          saved, of_moved, launch.gradient<T>(gradients, kPrototypes, classes.sizes()), 1 << kOfX);
-      if (!moves) return;
-      kernels.rows_backward(
-          launch, move(launch, terms),
-          {as_source(terms.points(of_moved)),
-           {},
-           {launch.row_gradient(gradients, kX, grid), launch.row_gradient(gradients, kField, grid)},
-           curv,
-           launch.gradient<T>(gradients, arguments.scalar_input(kStep), {grid.inner(), 1})});
+      // In the workspace, its rows would lie where another thread has just worked.
+      const at::Tensor scratch =
+          moves ? launch.empty(moved.sizes(), arguments.compute_type) : at::Tensor();
+      T* const of_moved = moves ? scratch.mutable_data_ptr<T>() : nullptr;
+      const RowPassBackward<T> of_error = terms.row_term_backward(
+          error(terms, moved), {of_moved}, launch.row_gradient(gradients, kNext, grid));
+      RowPassBackward<T> of_move;
+      if (moves) {
+        of_move = {
+            move(launch, terms),
+            {as_source(terms.points(of_moved)),
+             {},
+             {launch.row_gradient(gradients, kX, grid),
+              launch.row_gradient(gradients, kField, grid)},
+             curv,
+             launch.gradient<T>(gradients, arguments.scalar_input(kStep), {grid.inner(), 1})}};
+      }
+      terms.contrast_backward(saved, classes.size(0), of_moved,
+                              launch.gradient<T>(gradients, kPrototypes, classes.sizes()),
+                              1 << kOfX, moves || launch.wants(kNext) ? &of_error : nullptr,
+                              moves ? &of_move : nullptr);
     });
   }
 
@@ -210,10 +217,9 @@ class AlignmentLoss final : public TwoTermLoss {
     const at::Tensor& y = saved[kSavedY];
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       const TwoTerms<T> terms(launch, kernels, y.size(1) - 1, 2);
-      for (const int side : {0, 1})
-        kernels.rows(launch, lift(launch, terms, side), destination(saved[kSavedX + side]));
-      terms.finish(cones(launch, kernels, terms, saved), terms.points(saved[kSavedX]),
-                   terms.points(y), y.size(0), labels, outputs);
+      kernels.rows(launch, lift(launch, terms, 1), destination(y));
+      terms.finish(lift(launch, terms, 0), cones(launch, kernels, terms, saved), terms.points(y),
+                   y.size(0), labels, outputs);
     });
   }
 
@@ -232,12 +238,16 @@ class AlignmentLoss final : public TwoTermLoss {
       T* const of_points[] = {reaches(0) ? terms.scratch_points(counts[0]) : nullptr,
                               reaches(1) ? terms.scratch_points(counts[1]) : nullptr};
       T* const of_parents = reaches(1) ? terms.scratch_points(counts[0]) : nullptr;
-      terms.row_term_backward(
-          cones(launch, kernels, terms, saved), {of_parents}, {of_points[0]},
-          launch.gradient<T>(gradients, arguments.scalar_input(kMinRadius), counts[0]));
+      T* const of_radius =
+          launch.gradient<T>(gradients, arguments.scalar_input(kMinRadius), counts[0]);
+      if (of_parents || of_points[0] || of_radius) {
+        const RowPassBackward<T> of_cones = terms.row_term_backward(
+            cones(launch, kernels, terms, saved), {of_parents}, {of_points[0]}, of_radius);
+        kernels.rows_backward(launch, of_cones.problem, of_cones.grads);
+      }
       if (of_parents)
         kernels.sum_by_label(launch, labelled(launch, saved), of_parents, of_points[1]);
-      terms.contrast_backward(saved, of_points[0], of_points[1], 1 << kOfX | 1 << kOfY);
+      terms.contrast_backward(saved, counts[1], of_points[0], of_points[1], 1 << kOfX | 1 << kOfY);
       for (const int side : {0, 1}) {
         if (!reaches(side)) continue;
         kernels.rows_backward(

@@ -42,16 +42,17 @@ class TwoTerms {
             launch_.scalar<T>(kCurv), param};
   }
 
-  // Writes the losses and the contrastive term's gradients.
-  void finish(const RowProblem<T>& row_term, Strided<T> x, Strided<T> y, int64_t classes,
-              const int64_t* labels, Tensors& outputs) const {
+  // Writes x with `make_x`, then the losses and the contrastive term's gradients.
+  void finish(const RowProblem<T>& make_x, const RowProblem<T>& row_term, Strided<T> y,
+              int64_t classes, const int64_t* labels, Tensors& outputs) const {
     T* const terms = allocate<T>(launch_, rows_);
-    kernels_.rows(launch_, row_term, {terms});
+    const at::Tensor& x = outputs[1 + kSavedX];
+    const std::array passes{RowPass<T>{make_x, destination(x)}, RowPass<T>{row_term, {terms}}};
     const auto taken = [&](int k) {
       return outputs[1 + k].numel() > 0 ? outputs[1 + k].mutable_data_ptr<T>() : nullptr;
     };
     T* const losses = outputs[0].mutable_data_ptr<T>();
-    kernels_.reduced_loss(launch_, {1, rows_, classes, dim_, x, y, row_term.curv},
+    kernels_.reduced_loss(launch_, passes, {1, rows_, classes, dim_, points(x), y, row_term.curv},
                           {labels, INT64_MIN, launch_.scalar<T>(kTemperature)},
                           {true, losses + contrast_term(), terms, losses + row_term_, losses,
                            weights_[contrast_term()], weights_[row_term_]},
@@ -69,18 +70,18 @@ class TwoTerms {
     return curv_ ? curv_ + 1 + rows_ : nullptr;
   }
 
-  void row_term_backward(const RowProblem<T>& row_term, Destination first, Destination second,
-                         T* param = nullptr) const {
-    if (!first.data && !second.data && !param) return;
-    kernels_.rows_backward(
-        launch_, row_term,
-        {{}, factor(row_term_), {first, second}, curv_ ? curv_ + 1 : nullptr, param});
+  RowPassBackward<T> row_term_backward(const RowProblem<T>& row_term, Destination first,
+                                       Destination second, T* param = nullptr) const {
+    return {row_term, {{}, factor(row_term_), {first, second}, curv_ ? curv_ + 1 : nullptr, param}};
   }
 
-  // `added` is as for scale_taken.
-  void contrast_backward(at::TensorList saved, T* of_x, T* of_y, int added) const {
+  // `added` is as for scale_taken. The passes, if given, come before and after.
+  void contrast_backward(at::TensorList saved, int64_t classes, T* of_x, T* of_y, int added,
+                         const RowPassBackward<T>* before = nullptr,
+                         const RowPassBackward<T>* after = nullptr) const {
     scale_taken<T>(launch_, kernels_, saved, factor(contrast_term()),
-                   {of_x, of_y, curv_, temperature_}, added);
+                   {of_x, of_y, curv_, temperature_}, {{}, rows_, classes, dim_, before, after},
+                   added);
   }
 
  private:

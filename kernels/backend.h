@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace lf {
 
@@ -94,6 +95,19 @@ struct RowGradients {
   Summed summed[kMaxRows] = {};  // only on a back end that `sums_broadcasts`
 };
 
+// A row op that is one step of a loss. Each row depends only on the same row of the steps before.
+template <class T>
+struct RowPass {
+  RowProblem<T> problem;
+  Destination out;
+};
+
+template <class T>
+struct RowPassBackward {
+  RowProblem<T> problem;
+  RowGradients<T> grads;
+};
+
 template <class T>
 struct PairProblem {
   int64_t batch = 0;
@@ -142,6 +156,8 @@ struct Reduced {
   T* total = nullptr;  // loss_weight·loss + row_weight·row_mean
   T loss_weight = 1;
   T row_weight = 1;
+  // If these lines are part of a mean: how many the whole counts.
+  int64_t whole_count = -1;
 };
 
 inline constexpr int kScaledParts = 4;
@@ -157,6 +173,19 @@ struct Scaling {
   };
   Factor<T> factor;
   Part parts[kScaledParts];
+};
+
+// The backward pass of a reduced loss, whose first two parts are the gradients of x and of y.
+template <class T>
+struct LossBackward {
+  Scaling<T> scaling;
+  // Of the forward problem, unless it had batches.
+  int64_t n = 0;
+  int64_t m = 0;
+  int64_t dim = 0;
+  // Over the rows of x; null if there is none.
+  const RowPassBackward<T>* before = nullptr;
+  const RowPassBackward<T>* after = nullptr;
 };
 
 // Rows with labels, and a table with a row for each class.
@@ -197,10 +226,10 @@ struct Kernels {
   void (*line_losses)(Context&, const PairProblem<T>&, const Contrast<T>&, T* losses, T* saved);
   void (*line_losses_backward)(Context&, const PairProblem<T>&, const Contrast<T>&, const T* saved,
                                const T* upstream, const PairGradients<T>&);
-  // The lines' mean or sum, and its gradients.
-  void (*reduced_loss)(Context&, const PairProblem<T>&, const Contrast<T>&, const Reduced<T>&,
-                       const PairGradients<T>&);
-  void (*scale)(Context&, const Scaling<T>&);
+  // The lines' mean or sum, and its gradients. The passes come first, and may write x.
+  void (*reduced_loss)(Context&, std::span<const RowPass<T>>, const PairProblem<T>&,
+                       const Contrast<T>&, const Reduced<T>&, const PairGradients<T>&);
+  void (*reduced_loss_backward)(Context&, const LossBackward<T>&);
   void (*pick_by_label)(Context&, const Labels&, const T* table, T* rows);
   void (*sum_by_label)(Context&, const Labels&, const T* rows, T* table);
   void (*rollout_step)(Context&, const RolloutStep<T>&);

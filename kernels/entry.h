@@ -11,10 +11,11 @@ void rows(Context& context, const RowProblem<T>& problem, Destination out);
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads);
 template <class T>
-void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
+void reduced_loss(Context& context, std::span<const RowPass<T>> passes,
+                  const PairProblem<T>& problem, const Contrast<T>& options,
                   const Reduced<T>& reduced, const PairGradients<T>& grads);
 template <class T>
-void scale(Context& context, const Scaling<T>& scaling);
+void reduced_loss_backward(Context& context, const LossBackward<T>& loss);
 template <class T>
 void pick_by_label(Context& context, const Labels& problem, const T* table, T* rows);
 template <class T>

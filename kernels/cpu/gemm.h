@@ -10,6 +10,8 @@ namespace lf::inline LF_TARGET {
 inline constexpr int64_t kGemmRun = 128;
 inline constexpr int kGemmRows = 6;
 inline constexpr int kGemmVectors = kVectorRegisters / 8;
+// One vector needs this many rows to hide the FMA's latency.
+inline constexpr int kTallRows = 10;
 
 // C[i][vector v] = Σ_k A[i·a_row + k·a_step] · B[v·b_vector + k·b_step]
 template <class T>
@@ -26,6 +28,8 @@ struct Product {
   const T* weights = nullptr;
   const T* rows = nullptr;
   int64_t rows_stride = 0;
+  // The last vector of B, C and `rows` starts this much early, and so ends where the rows do.
+  int64_t overlap = 0;
 };
 
 template <class T, int Rows, int Vectors>
@@ -34,10 +38,11 @@ template <class T, int Rows, int Vectors>
   V sums[Rows][Vectors] = {};
   const T* a = p.a;
   const T* b = p.b;
+  const auto back = [overlap = p.overlap](int v) { return v == Vectors - 1 ? overlap : 0; };
   for (int64_t k = 0; k < depth; ++k, a += p.a_step, b += p.b_step) {
     V right[Vectors];
     LF_UNROLL
-    for (int v = 0; v < Vectors; ++v) right[v] = V::load(b + v * p.b_vector);
+    for (int v = 0; v < Vectors; ++v) right[v] = V::load(b + (v * p.b_vector - back(v)));
     LF_UNROLL
     for (int i = 0; i < Rows; ++i) {
       const V left = a[i * p.a_row];
@@ -51,17 +56,17 @@ template <class T, int Rows, int Vectors>
     LF_UNROLL
     for (int i = 0; i < Rows; ++i) {
       LF_UNROLL
-      for (int v = 0; v < Vectors; ++v) body(sums[i][v], i, v * V::kLanes);
+      for (int v = 0; v < Vectors; ++v) body(sums[i][v], i, v * V::kLanes - back(v));
     }
   };
   if (accumulate)
-    for_each_sum([=](V& sum, int i, int at) { sum = sum + V::load(c + i * c_row + at); });
+    for_each_sum([=](V& sum, int i, int64_t at) { sum = sum + V::load(c + i * c_row + at); });
   if (p.weights) {
-    for_each_sum([&](V& sum, int i, int at) {
+    for_each_sum([&](V& sum, int i, int64_t at) {
       sum = fma(V(p.weights[i]), V::load(p.rows + i * p.rows_stride + at), -sum);
     });
   }
-  for_each_sum([=](V& sum, int i, int at) { sum.store(c + i * c_row + at); });
+  for_each_sum([=](V& sum, int i, int64_t at) { sum.store(c + i * c_row + at); });
 }
 
 // Picks the block of the given size, which is at most Rows × Vectors.
@@ -80,17 +85,28 @@ template <class T>
 void multiply(const Product<T>& whole, int64_t rows, int64_t vectors, int64_t depth,
               bool accumulate) {
   for (int64_t k = 0; k < depth; k += kGemmRun) {
-    for (int64_t v = 0; v < vectors; v += kGemmVectors) {
-      for (int64_t i = 0; i < rows; i += kGemmRows) {
+    const int64_t run = least(kGemmRun, depth - k);
+    const bool adds = accumulate || k > 0;
+    for (int64_t v = 0, width = 0; v < vectors; v += width) {
+      // Two vectors that overlap must share a block.
+      const int64_t left = vectors - v;
+      width = left == kGemmVectors + 1 ? kGemmVectors - 1 : least(left, kGemmVectors);
+      for (int64_t i = 0, height = 0; i < rows; i += height) {
         Product<T> block = whole;
         block.a += i * whole.a_row + k * whole.a_step;
         block.b += v * whole.b_vector + k * whole.b_step;
         block.c += i * whole.c_row + v * Vec<T>::kLanes;
-        const bool finishes = whole.weights && k + kGemmRun >= depth;
+        block.overlap = width == left ? whole.overlap : 0;
+        const bool finishes = whole.weights && k + run == depth;
         block.weights = finishes ? whole.weights + i : nullptr;
         if (finishes) block.rows += i * whole.rows_stride + v * Vec<T>::kLanes;
-        multiply_edge(block, rows - i, vectors - v, least(kGemmRun, depth - k),
-                      accumulate || k > 0);
+        if (width == 1 && rows - i >= kTallRows) {
+          height = kTallRows;
+          multiply_block<T, kTallRows, 1>(block, run, adds);
+        } else {
+          height = least(kGemmRows, rows - i);
+          multiply_edge(block, height, width, run, adds);
+        }
       }
     }
   }

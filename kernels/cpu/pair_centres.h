@@ -26,19 +26,21 @@ template <class T, class U>
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
+// Beside a shorter side, centring the long one costs about as much as the product.
+inline constexpr int64_t kAlwaysCentred = 256;
+
 template <class T>
 class Centres {
   using Wide = Vec<double>;
 
  public:
-  Centres(Context& context, const PairProblem<T>& problem) : dim_(problem.dim) {
-    if (!worth_centring(problem)) return;
+  Centres(Context& context, const PairProblem<T>& problem, bool wanted = true) : dim_(problem.dim) {
+    if (!wanted || !worth_centring(problem)) return;
     data_ = allocate<double>(context, problem.batch * dim_);
     run_ranges(context, problem.batch, 1, 2 * kCentreSample * dim_, [&](Range range) {
       for (int64_t batch = range.begin; batch < range.end; ++batch) find(problem, batch);
     });
-    // Beside a short side, centring the long one costs about as much as the product.
-    used_ = least(problem.n, problem.m) >= 256;
+    used_ = least(problem.n, problem.m) >= kAlwaysCentred;
     for (int64_t batch = 0; !used_ && batch < problem.batch; ++batch)
       used_ = sum_lanes(wide_product(at(batch), at(batch), dim_)) > kBunched;
     if (!used_) return;

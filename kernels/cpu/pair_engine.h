@@ -1,10 +1,16 @@
 // The pair engine on the CPU: threads share a grid of blocks, and walk each block tile by tile.
 #pragma once
 
+#include "kernels/cpu/lanes.h"
 #include "kernels/cpu/pair_epilogues.h"
 #include "kernels/cpu/pair_pulls.h"
 
 namespace lf::inline LF_TARGET {
+
+// A row costs as much as a vector of entries, however few it has.
+inline int64_t pair_work(int64_t n, int64_t m, int64_t dim) {
+  return most(n * m, 16 * most(n, m)) * (dim + 64) / 8;
+}
 
 template <class T>
 class PairEngine {
@@ -12,14 +18,18 @@ class PairEngine {
   int64_t row_slots = 1;
   int64_t column_slots = 1;
 
-  PairEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options)
+  // A problem that is part of another has `handed`, and is not centred.
+  PairEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options,
+             const HandedPulls<T>* handed = nullptr)
       : context_(context),
+        handed_(handed ? *handed : HandedPulls<T>()),
         problem_(problem),
         threshold_(redo_threshold<T>(blocked_sum_error<T>(problem.dim, kGemmRun), options.strict)),
-        threads_(useful_threads(context, work_of(problem))),
+        threads_(
+            useful_threads(context, problem.batch * pair_work(problem.n, problem.m, problem.dim))),
         strip_{0, problem.n},
         strip_height_(problem.n),
-        operands_(context, problem, plan_grid(options)) {
+        operands_(context, problem, plan_grid(options, !handed)) {
     plan_reuse(options.reuse);
   }
 
@@ -36,6 +46,16 @@ class PairEngine {
   void each(int64_t first, int64_t count, const F& body) {
     run_ranges(context_, count, 1, 256, [&](Range range) {
       for (int64_t index = range.begin; index < range.end; ++index) body(first + index);
+    });
+  }
+
+  template <class Job>
+  void each_line(int64_t first, int64_t count, const Job& job) {
+    run_ranges(context_, count, Vec<T>::kLanes, 32, [&](Range range) {
+      [[maybe_unused]] const FlushDenormals flush;
+      for (int64_t line = range.begin; line < range.end; line += Vec<T>::kLanes)
+        job(Lanes<T, false>{first + line,
+                            static_cast<int>(least(Vec<T>::kLanes, range.end - line))});
     });
   }
 
@@ -65,34 +85,39 @@ class PairEngine {
     const int time = !grads.space_only;
     const Gathered<T> x =
         gathered(operands_.x, row_slots, ceil_div(problem_.m, Vec<T>::kLanes), grads.x, time);
-    const Gathered<T> y = gathered(operands_.y, column_slots,
-                                   ceil_div(strip_height_, operands_.row_step()), grads.y, time);
+    const Gathered<T> y =
+        handed_.used() ? Gathered<T>{handed_.sums()}
+                       : gathered(operands_.y, column_slots,
+                                  ceil_div(strip_height_, operands_.row_step()), grads.y, time);
     const BendSums bends{zeros<double>(tasks()), tasks()};
     for (strip_.begin = 0; strip_.begin < problem_.n; strip_.begin = strip_.end) {
       strip_.end = least(problem_.n, strip_.begin + strip_height_);
       has_products_ = false;
       ready(strip_.begin, problem_.batch * (strip_.end - strip_.begin));
       if (grads.curv) {
-        sweep(PullJob<T, Weights, true>{weights, x, y, bends.data});
+        sweep(PullJob<T, Weights, true>{weights, x, y, handed_, bends.data});
       } else {
-        sweep(PullJob<T, Weights, false>{weights, x, y, bends.data});
+        sweep(PullJob<T, Weights, false>{weights, x, y, handed_, bends.data});
       }
     }
     if (grads.x && !x.finishes) operands_.write_gradient(operands_.x, x, grads.x, time);
-    if (grads.y && !y.finishes) operands_.write_gradient(operands_.y, y, grads.y, time);
+    if (y.products && !y.finishes) operands_.write_gradient(operands_.y, y, grads.y, time);
     return bends;
   }
 
- private:
-  // A row costs as much as a vector of entries, however few it has.
-  static int64_t work_of(const PairProblem<T>& p) {
-    return p.batch * most(p.n * p.m, 16 * most(p.n, p.m)) * (p.dim + 64) / 8;
+  // Writes y's gradient from the pulls that engines over parts of x have handed on.
+  void pull_handed(T* out, int time_column) {
+    const Gathered<T> y = gathered(operands_.y, 1, 1, out, time_column);
+    handed_.add_sums(y.sums, problem_.m);
+    sweep(HandedJob<T>{handed_, y});
+    if (!y.finishes) operands_.write_gradient(operands_.y, y, out, time_column);
   }
 
+ private:
   int64_t tasks() const { return problem_.batch * row_slots * column_slots; }
 
   // A row has a slot for each cut across the columns; takes the grid with the fewest in all.
-  OperandOptions plan_grid(const PairOptions& options) {
+  OperandOptions plan_grid(const PairOptions& options, bool may_centre) {
     const bool by_batch = problem_.batch % threads_ == 0 || problem_.batch >= 8 * threads_;
     int64_t fewest = INT64_MAX;
     for (int64_t across = 1; !by_batch && across <= least(threads_, options.max_row_slots);
@@ -103,7 +128,8 @@ class PairEngine {
       row_slots = across;
       column_slots = threads_ / across;
     }
-    return {options.backward, row_slots == 1, column_slots == 1};
+    return {options.backward, may_centre, options.reuse != Reuse::kPulls, row_slots == 1,
+            column_slots == 1};
   }
 
   // Products wait between two sweeps in a buffer of fixed size, which saves one GEMM in four.
@@ -115,7 +141,8 @@ class PairEngine {
     const int64_t fitting = kBufferBytes / int64_t{sizeof(T)} / operands_.y.lines;
     const int64_t step = kLeastRowsPerThread * threads_;
     const bool by_strips = reuse == Reuse::kByRows && problem_.batch == 1 && fitting >= step;
-    if (reuse == Reuse::kNone || problem_.dim < kLeastDim || (fitting < problem_.n && !by_strips))
+    if (reuse == Reuse::kNone || reuse == Reuse::kPulls || problem_.dim < kLeastDim ||
+        (fitting < problem_.n && !by_strips))
       return;
     if (fitting < problem_.n) strip_height_ = fitting / step * step;
     products_ = allocate<T>(context_, strip_height_ * operands_.y.lines);
@@ -143,7 +170,7 @@ class PairEngine {
     const int64_t width = problem_.dim + time_column;
     T* sums = zeros<T>(2 * count);
     const LineSums<T> line_sums{sums, sums + count, slots};
-    if (slots == 1 && problem_.dim % Vec<T>::kLanes == 0)
+    if (slots == 1 && problem_.dim >= Vec<T>::kLanes)
       return {line_sums, out + time_column, side.count * width, width, !operands_.centred()};
     const int64_t size = count * operands_.stride;
     return {line_sums, slots > pieces ? zeros<T>(size) : allocate<T>(context_, size),
@@ -169,13 +196,14 @@ class PairEngine {
         tile.starts_columns = tile.first_row == rows.begin && strip_.begin == 0;
         operands_.approach_columns(tile.batch,
                                    {tile.first_column, tile.first_column + tile.columns});
-        load_products(tile);
+        if constexpr (!std::is_same_v<Job, HandedJob<T>>) load_products(tile);
         finish_tile(tile, job);
       }
     }
   }
 
   Context& context_;
+  const HandedPulls<T> handed_;
   const PairProblem<T> problem_;
   const T threshold_;
   const int64_t threads_;

@@ -23,6 +23,8 @@ struct Gathered {
 
 struct OperandOptions {
   bool backward;
+  bool may_centre;
+  bool multiplies;  // x by y
   // Whether a single worker has each row of x, and of y.
   bool owns_x;
   bool owns_y;
@@ -55,7 +57,7 @@ class PairOperands {
         curv(positive_value(problem.curv)),
         x(context, problem.x, problem.batch, problem.n, problem.n),
         y(context, problem.y, problem.batch, problem.m, round_up(problem.m, kLanes)),
-        centres(context, problem),
+        centres(context, problem, options.may_centre),
         packs_x(!centred() && problem.n < problem.m && dim > kLanes),
         thin(least(problem.n, problem.m) <= kLanes / 2 &&
              dim >= kLanes * least(problem.n, problem.m)),
@@ -63,14 +65,15 @@ class PairOperands {
         y_z(problem.y),
         context_(context),
         batch_(problem.batch),
-        packed_pitch_(thin ? 0 : round_up(packs_x ? problem.n : problem.m, kLanes)),
+        packed_pitch_(
+            thin || !options.multiplies ? 0 : round_up(packs_x ? problem.n : problem.m, kLanes)),
         packed_(allocate<T>(context, batch_ * packed_pitch_ * dim)),
         zeros_(allocate<T>(context, stride)) {
     std::memset(zeros_, 0, stride * sizeof(T));
     if (!centred() && !options.backward && (packs_x ? options.owns_y : options.owns_x))
       deferred_ = packs_x ? &y : &x;
     // The backward products read whole vectors, and need zeros for an unusable row.
-    const bool copies = centred() || (options.backward && dim % kLanes != 0);
+    const bool copies = centred() || (options.backward && dim < kLanes);
     if (!prepare_all(copies, options.backward) && !copies && options.backward)
       prepare_all(true, true);
   }
@@ -102,7 +105,7 @@ class PairOperands {
         const int64_t slot_stride = side.lines * gathered.row_stride;
         const auto write = [&]<class N>(N, const auto& centre_at) {
           for_each_vector<N>(dim, [=](int64_t at, auto... lanes) {
-            N product = N::load(products + at);
+            N product = N::load(products + at, lanes...);
             for (int64_t slot = 1; slot < slots; ++slot)
               product = product + N::load(products + slot * slot_stride + at);
             gradient.element(N::load(source + at, lanes...), centre_at(at, lanes...), product)
@@ -204,7 +207,7 @@ class PairOperands {
       side.set(batch * side.pitch + first + lead, make_polar<T>(usable, norm, squared_z, key, curv),
                [stored](Wide value, auto* at) { value.store(at, stored); });
     }
-    if ((&side == &x) == packs_x && !thin) pack(z, packed_at(batch, first));
+    if ((&side == &x) == packs_x && packed_pitch_ > 0) pack(z, packed_at(batch, first));
     return all_usable;
   }
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels/cpu/pair_tile.h"
+#include "kernels/cpu/pair_handed.h"
 #include "kernels/pair/jobs.h"
 
 namespace lf::inline LF_TARGET {
@@ -13,7 +13,8 @@ struct PullJob {
   Weights weights;
   Gathered<T> x;
   Gathered<T> y;
-  double* bends;  // one per task
+  HandedPulls<T> handed;  // if used, y has only its sums
+  double* bends;          // one per task
 };
 
 // A row's sums so far, and the columns'.
@@ -121,7 +122,7 @@ class TileProducts {
   // Makes the products fit to be added to.
   void start() {
     for (int64_t k = 0; data && !started_ && k < lines_; ++k)
-      std::memset(data + k * stride, 0, round_up(tile_.operands.dim, Vec<T>::kLanes) * sizeof(T));
+      std::memset(data + k * stride, 0, most(tile_.operands.dim, Vec<T>::kLanes) * sizeof(T));
     started_ = true;
   }
 
@@ -151,7 +152,9 @@ class TileProducts {
       product.rows = of_x_ ? tile_.x_z(0) : tile_.y_z(0);
       product.rows_stride = (of_x_ ? operands.x_z : operands.y_z).inner_stride;
     }
-    multiply(product, lines_, ceil_div(operands.dim, Vec<T>::kLanes), depth, started_);
+    const int64_t vectors = ceil_div(operands.dim, Vec<T>::kLanes);
+    if (vectors > 1) product.overlap = vectors * Vec<T>::kLanes - operands.dim;
+    multiply(product, lines_, vectors, depth, started_);
   }
 
  private:
@@ -162,10 +165,32 @@ class TileProducts {
   bool started_;  // or else the products hold nothing yet
 };
 
+// A redone entry of row i would cancel in the products, so it pulls along its chord.
+template <class T>
+[[gnu::noinline]] void pull_along_chords(const Tile<T>& tile, int64_t i, TileProducts<T>& of_x,
+                                         TileProducts<T>& of_y) {
+  using ExactV = typename Tile<T>::ExactV;
+  constexpr int kLanes = Vec<T>::kLanes;
+  tile.for_each_redone([&](int64_t j) {
+    const T pull = std::exchange(tile.row(i)[j], 0);
+    if (pull == 0) return;
+    of_x.start();
+    of_y.start();
+    const bool flipped = (tile.flipped[j / kLanes] >> j % kLanes & 1U) != 0;
+    tile.along_chord(
+        i, j, flipped, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
+          const auto add = [&](T* to, ExactV scale) {
+            fma(scale, element, ExactV::load(to + at, lanes...)).store(to + at, lanes...);
+          };
+          if (of_x.data) add(of_x.data + i * of_x.stride, -pull * chord.of_x());
+          if (of_y.data) add(of_y.data + j * of_y.stride, -pull * chord.of_y());
+        });
+  });
+}
+
 template <class T, class Weights, bool WantsCurvature>
 void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) {
   using V = Vec<T>;
-  using ExactV = typename Tile<T>::ExactV;
   const PairOperands<T>& operands = tile.operands;
   const int64_t columns = tile.columns;
   const int64_t x_at = tile.row_slot * operands.x.lines + tile.x_line(0);
@@ -182,24 +207,8 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
     PullSums<T, WantsCurvature> sums{column_radial};
     const bool any_redone = to_pulls(tile, i, job.weights, sums);
     bend = bend + sums.bend;
-
-    // A redone entry would cancel in the products below, so it pulls along its chord.
-    const auto pull_along_chord = [&](int64_t j) {
-      const T pull = std::exchange(entries[j], 0);
-      if (pull == 0) return;
-      of_x.start();
-      of_y.start();
-      const bool flipped = (tile.flipped[j / V::kLanes] >> j % V::kLanes & 1U) != 0;
-      tile.along_chord(
-          i, j, flipped, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
-            const auto add = [&](T* to, ExactV scale) {
-              fma(scale, element, ExactV::load(to + at, lanes...)).store(to + at, lanes...);
-            };
-            if (of_x.data) add(of_x.data + i * of_x.stride, -pull * chord.of_x());
-            if (of_y.data) add(of_y.data + j * of_y.stride, -pull * chord.of_y());
-          });
-    };
-    if (any_redone) tile.for_each_redone(pull_along_chord);
+    if (job.handed.used()) job.handed.put(tile, i);
+    if (any_redone) pull_along_chords(tile, i, of_x, of_y);
 
     const V x_norm = tile.x_polar(i)[kNorm];
     V angular = 0;
@@ -214,12 +223,29 @@ void finish_tile(Tile<T>& tile, const PullJob<T, Weights, WantsCurvature>& job) 
     }
   }
 
-  job.bends[tile.task] += sum_lanes(bend);
+  if constexpr (WantsCurvature) job.bends[tile.task] += sum_lanes(bend);
   if (of_x.data) of_x.add_pulls();
-  if (!of_y.data) return;
+  if (!job.y.sums.angular) return;
   for (int64_t j = 0; j < columns; ++j) {
     job.y.sums.angular[y_at + j] += column_angular[j];
     job.y.sums.radial[y_at + j] += column_radial[j];
+  }
+  if (of_y.data) of_y.add_pulls();
+}
+
+template <class T>
+struct HandedJob {
+  HandedPulls<T> handed;
+  Gathered<T> y;
+};
+
+template <class T>
+void finish_tile(Tile<T>& tile, const HandedJob<T>& job) {
+  const Gathered<T> none;
+  TileProducts<T> of_x(tile, none, true);
+  TileProducts<T> of_y(tile, job.y, false);
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    if (job.handed.take(tile, i)) pull_along_chords(tile, i, of_x, of_y);
   }
   of_y.add_pulls();
 }

@@ -188,7 +188,7 @@ struct Tile {
 
   // With lanes along the rows of x, a piece at a time.
   void multiply_transposed() const {
-    constexpr int64_t kPieceColumns = 48;
+    constexpr int64_t kPieceColumns = 240;
     constexpr int64_t kPieceRows = kGemmVectors * kLanes;
     const int64_t dim = operands.dim;
     alignas(64) T piece[kPieceColumns][kPieceRows];

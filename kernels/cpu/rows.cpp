@@ -1,5 +1,7 @@
 // The row engine on the CPU. It walks the rows in blocks. Between the passes over a block each lane
 // holds one row's numbers, so a formula serves them all.
+#include "kernels/cpu/rows.h"
+
 #include "kernels/cpu/broadcast_sums.h"
 #include "kernels/cpu/narrow_rows.h"
 #include "kernels/cpu/vec_math.h"
@@ -159,25 +161,27 @@ template <bool Backward, class T, class F>
   });
 }
 
-// A gradient that is summed gets the range's rows from its start on.
-template <class T>
-void run_backward(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
-  run_op<true>(problem, grads, range, [&]<class Op>(Op, auto* blocks, int count) {
-    if constexpr (Op::kResults == 1) differentiate<Op>(problem, grads, range.begin, blocks, count);
-  });
-}
-
 }  // namespace
 
 template <class T>
+void rows(const RowProblem<T>& problem, Destination out, Range range) {
+  run_op<false>(problem, RowGradients<T>(), range, [&]<class Op>(Op, auto* blocks, int count) {
+    apply<Op>(problem, out, blocks, count);
+  });
+}
+
+template <class T>
 void rows(Context& context, const RowProblem<T>& problem, Destination out) {
-  const auto run = [&](Range range) {
-    run_op<false>(problem, RowGradients<T>(), range, [&]<class Op>(Op, auto* blocks, int count) {
-      apply<Op>(problem, out, blocks, count);
-    });
-  };
-  run_ranges(context, problem.outer * problem.inner, 1, 2 * (problem.dim + kFormulaWork), run,
-             Data::kOwn);
+  run_ranges(
+      context, problem.outer * problem.inner, 1, 2 * (problem.dim + kFormulaWork),
+      [&](Range range) { rows(problem, out, range); }, Data::kOwn);
+}
+
+template <class T>
+void rows_backward(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
+  run_op<true>(problem, grads, range, [&]<class Op>(Op, auto* blocks, int count) {
+    if constexpr (Op::kResults == 1) differentiate<Op>(problem, grads, range.begin, blocks, count);
+  });
 }
 
 template <class T>
@@ -189,11 +193,13 @@ void rows_backward(Context& context, const RowProblem<T>& problem, const RowGrad
   run_tasks(context, parts, [&](int64_t part) {
     sums.add_part(
         part, part_of(count, 1, parts, part),
-        [&](const RowGradients<T>& to, Range range) { run_backward(problem, to, range); });
+        [&](const RowGradients<T>& to, Range range) { rows_backward(problem, to, range); });
   });
   sums.finish();
 }
 
+template void rows(const RowProblem<LF_REAL>&, Destination, Range);
+template void rows_backward(const RowProblem<LF_REAL>&, const RowGradients<LF_REAL>&, Range);
 template void rows(Context&, const RowProblem<LF_REAL>&, Destination);
 template void rows_backward(Context&, const RowProblem<LF_REAL>&, const RowGradients<LF_REAL>&);
 

@@ -56,8 +56,10 @@ void rollout_step(Context& context, const RolloutStep<T>& step) {
 }
 
 template <class T>
-void reduced_loss(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
+void reduced_loss(Context& context, std::span<const RowPass<T>> passes,
+                  const PairProblem<T>& problem, const Contrast<T>& options,
                   const Reduced<T>& reduced, const PairGradients<T>& grads) {
+  for (const RowPass<T>& pass : passes) rows(context, pass.problem, pass.out);
   if (LineEngine<T>::suits_loss(problem, options)) {
     reduce_lines<LineEngine<T>>(context, problem, options, reduced, grads);
   } else {
@@ -90,10 +92,14 @@ __global__ void __launch_bounds__(kBlock) scale_parts(Scaling<T> scaling) {
 }
 
 template <class T>
-void scale(Context& context, const Scaling<T>& scaling) {
-  int64_t longest = 1;
-  for (const auto& part : scaling.parts) longest = most(longest, part.size);
-  launch(context, scale_parts<T>, blocks_for(longest, kBlock * kScaledItems), kBlock, scaling);
+void reduced_loss_backward(Context& context, const LossBackward<T>& loss) {
+  if (loss.before) rows_backward(context, loss.before->problem, loss.before->grads);
+  int64_t longest = 0;
+  for (const auto& part : loss.scaling.parts) longest = most(longest, part.size);
+  if (longest > 0)
+    launch(context, scale_parts<T>, blocks_for(longest, kBlock * kScaledItems), kBlock,
+           loss.scaling);
+  if (loss.after) rows_backward(context, loss.after->problem, loss.after->grads);
 }
 
 template <class T>

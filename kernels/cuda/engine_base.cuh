@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/blas.cuh"
 #include "kernels/cuda/pair_operands.cuh"
+#include "kernels/cursor.h"
 #include "kernels/pair/jobs.h"
 
 namespace lf::inline LF_TARGET {
@@ -13,6 +14,12 @@ __global__ void __launch_bounds__(kBlock, 1) for_each_index(int64_t first, int64
   const int64_t index = int64_t{blockIdx.x} * kBlock + thread_index();
   if (index < count) body(first + index);
 }
+
+template <class T, class Job>
+struct AtLine {
+  Job job;
+  __device__ void operator()(int64_t line) const { job(Element<T>{line}); }
+};
 
 inline constexpr int kTotalThreads = 512;
 
@@ -55,6 +62,10 @@ class EngineBase {
   template <class F>
   void each(int64_t first, int64_t count, const F& body) {
     launch(context_, for_each_index<F>, blocks_for(count, kBlock), kBlock, first, count, body);
+  }
+  template <class Job>
+  void each_line(int64_t first, int64_t count, const Job& job) {
+    each(first, count, AtLine<T, Job>{job});
   }
 
   template <class Term, class Finish>

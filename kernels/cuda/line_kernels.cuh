@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kLineThreads, 1)
   if (lane_index() != 0) return;
   job.rows.set(line, state);
   if (target >= 0 && target < lines.columns()) job.target_growth[line] = curv.growth(gaps[target]);
-  close(line);
+  close(Element<T>{line});
 }
 
 struct LinePull {

@@ -20,72 +20,10 @@
 // Engine::sums(context, sums) runs the ClipSums of kernels/flow/clip_sums.h.
 #pragma once
 
-#include "kernels/access.h"
+#include "kernels/cursor.h"
 #include "kernels/flow_backend.h"
-#include "kernels/math/number.h"
-
-#ifdef __CUDACC__
-#define LF_JOB __device__ __forceinline__
-#else
-#define LF_JOB inline
-#endif
 
 namespace lf::inline LF_TARGET {
-
-template <class N, int Count>
-struct Terms {
-  N term[Count];
-
-  // The compiler would clear a large `{}` in memory, and not in registers.
-  static LF_FN Terms zeros() {
-    Terms out;
-    LF_UNROLL
-    for (int k = 0; k < Count; ++k) out.term[k] = N(0);
-    return out;
-  }
-  LF_FN const N& operator[](int k) const { return term[k]; }
-  friend LF_FN Terms operator+(Terms a, const Terms& b) {
-    LF_UNROLL
-    for (int k = 0; k < Count; ++k) a.term[k] = a.term[k] + b.term[k];
-    return a;
-  }
-};
-
-// A cursor on one element. Outside the row it loads 0 and stores nothing.
-template <class P>
-struct Element {
-  int64_t index;
-  bool inside = true;
-
-  template <class T>
-  LF_JOB P load(const T* row, int64_t stride = 1) const {
-    if constexpr (Real<T>) {
-      return inside ? static_cast<P>(row[index * stride]) : P(0);
-    } else {
-      return inside ? widened(row[index * stride]) : 0;
-    }
-  }
-  template <class T>
-  LF_JOB void store(P value, T* row, int64_t stride = 1) const {
-    if constexpr (Real<T>) {
-      if (inside) row[index * stride] = static_cast<T>(value);
-    } else {
-      if (inside) store_rounded(static_cast<float>(value), row + index * stride);
-    }
-  }
-  template <class F>
-  LF_JOB P of_index(const F& value) const {
-    return static_cast<P>(value(index));
-  }
-
-  LF_FN Element part(int k) const { return {3 * index + k, inside}; }
-  static LF_FN P join(const Terms<P, 3>& parts) { return parts[0] + parts[1] + parts[2]; }
-  static LF_FN Terms<P, 3> spread(P value) { return {{value, value, value}}; }
-
-  // A GPU hides latency with other warps.
-  template <class T>
-  LF_FN void prefetch(const T* /*row*/) const {}
-};
 
 // A cursor on one component of a short row of triples.
 template <class P>

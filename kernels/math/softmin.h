@@ -77,28 +77,30 @@ struct Softmin {
 };
 
 // What one softmax leaves for the backward pass.
-template <class T>
+template <class N>
 struct SoftmaxSummary {
-  T nearest;            // the target's growth counts
-  T inverse_partition;  // probability = this · exp(−sharpness·excess)
-  T miss;               // 1 − the target's probability
-  T temperature_slope;  // ∂loss/∂τ
+  N nearest;            // the target's growth counts
+  N inverse_partition;  // probability = this · exp(−sharpness·excess)
+  N miss;               // 1 − the target's probability
+  N temperature_slope;  // ∂loss/∂τ
 };
 
 // Returns the loss of a line of `count` entries, given the target's growth.
-template <class T>
-LF_FN double close_softmax(Softmin<T> others, T target, double count, double temperature,
-                           double root_curv, double smoothing, SoftmaxSummary<T>& summary) {
-  const double sharpness = 1 / (temperature * root_curv);
-  others.lower(target, T(sharpness));
-  const double base = smoothing > 0 ? log1p(double(others.nearest)) : 0;
-  const double excess = excess_over<double>(others.nearest, target);
-  const double hit = exp(-excess * sharpness);
-  const double partition = others.sum + hit;
-  const double smoothed = smoothing * ((others.total + base + excess) / count - (base + excess));
-  const double above_mean = (excess * others.sum - others.spread) / partition;
-  summary = {others.nearest, T(1 / partition), T(others.sum / partition),
-             T(-(above_mean + smoothed) * sharpness / temperature)};
+template <class N, class T>
+LF_FN N close_softmax(Softmin<N> others, const N& target, T count, T temperature, T sharpness,
+                      T smoothing, SoftmaxSummary<N>& summary) {
+  others.lower(target, N(sharpness));
+  const N excess = excess_over(others.nearest, target);
+  const N hit = exp(excess * -sharpness);
+  const N partition = others.sum + hit;
+  N smoothed(0);
+  if (smoothing > 0) {
+    const N length = log1p(others.nearest) + excess;
+    smoothed = smoothing * ((others.total + length) / count - length);
+  }
+  const N above_mean = (excess * others.sum - others.spread) / partition;
+  summary = {others.nearest, 1 / partition, others.sum / partition,
+             -(above_mean + smoothed) * sharpness / temperature};
   return (excess + smoothed) * sharpness + log1p(others.sum + (hit - 1));
 }
 
@@ -117,13 +119,14 @@ struct SoftmaxSlope {
 };
 
 // `weight` is ∂loss/∂(this line's loss), over τ.
-template <class T>
-LF_FN SoftmaxSlope<T> softmax_slope(const SoftmaxSummary<T>& summary, T weight, T count,
+template <class N, class T>
+LF_FN SoftmaxSlope<N> softmax_slope(const SoftmaxSummary<N>& summary, const N& weight, T count,
                                     T smoothing) {
-  if (weight == 0) return {};
-  const T flat = weight * smoothing / count;
-  return {summary.nearest, weight * summary.inverse_partition, flat,
-          weight * (summary.miss - smoothing) + flat};
+  const auto idle = weight == N(0);
+  const N flat = weight * (smoothing / count);
+  return {choose(idle, N(0), summary.nearest),
+          choose(idle, N(0), weight * summary.inverse_partition), flat,
+          choose(idle, N(0), weight * (summary.miss - smoothing) + flat)};
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -1,6 +1,7 @@
 // The contrastive loss over a pair engine (see driver.h).
 #pragma once
 
+#include "kernels/cursor.h"
 #include "kernels/pair/jobs.h"
 
 namespace lf::inline LF_TARGET {
@@ -9,7 +10,7 @@ namespace lf::inline LF_TARGET {
 template <class Engine>
 concept OwnsLines = Engine::kOwnsLines;
 
-// Sweeps, then calls close(line) for these lines.
+// Sweeps, then calls close(at) on these lines.
 template <class Engine, class T, class Close>
 void fold_lines(Engine& engine, const SoftminJob<T>& job, int64_t first, int64_t count,
                 const Close& close) {
@@ -17,7 +18,7 @@ void fold_lines(Engine& engine, const SoftminJob<T>& job, int64_t first, int64_t
     engine.sweep(job, close);
   } else {
     engine.sweep(job);
-    engine.each(first, count, close);
+    engine.each_line(first, count, close);
   }
 }
 
@@ -31,7 +32,7 @@ struct Softmaxes {
   int64_t n;
   int64_t m;
   int64_t lines;
-  SoftmaxSummary<T>* summaries;
+  Planes<SoftmaxSummary, T> summaries;
 
   Softmaxes(const PairProblem<T>& problem, const Contrast<T>& options, T* saved)
       : options(options),
@@ -39,7 +40,7 @@ struct Softmaxes {
         n(problem.n),
         m(problem.m),
         lines(problem.batch * n),
-        summaries(reinterpret_cast<SoftmaxSummary<T>*>(saved)) {}
+        summaries{saved, options.symmetric ? 2 * lines : lines} {}
 
   LF_FN bool counted(int64_t line) const { return target_of(options, line, 0) >= 0; }
 
@@ -59,24 +60,44 @@ struct Softmaxes {
             allocate<T>(context, lines)};
   }
 
-  // Merges a swept line's slots, writes its summaries and returns its loss.
-  LF_FN T close(const SoftminJob<T>& job, int64_t line) const {
-    const int64_t target = target_of(options, line, line % n);
+  // Merges the slots of swept lines, writes their summaries and returns their losses.
+  template <class At>
+  LF_JOB auto close(const SoftminJob<T>& job, const At& at) const {
+    using N = decltype(at.load(job.target_growth));
+    const auto load = [&](const T* from) { return at.load(from); };
     const T temperature = positive_value(options.temperature);
-    const T root_curv = sqrt(positive_value(curv));
-    // A label out of range met no entry.
-    const T growth = target >= 0 && target < m ? job.target_growth[line] : T(NAN);
-    const auto loss_of = [&](const Planes<Softmin, T>& states, SoftmaxSummary<T>& summary) {
-      Softmin<T> state = states.get(line);
-      for (int64_t at = line + lines; at < states.size; at += lines) {
-        state.merge(states.get(at), 1 / (temperature * root_curv));
-      }
-      return close_softmax(state, growth, double(m), temperature, root_curv,
-                           options.label_smoothing, summary);
+    const T sharpness = 1 / (temperature * sqrt(positive_value(curv)));
+    // −1 for a line that is ignored. Only a label below m has met an entry.
+    const N target = at.of_index([&](int64_t line) {
+      const int64_t label = target_of(options, line, 0);
+      return label < 0 ? -1 : label < m ? 0 : 1;
+    });
+    const N growth = choose(target == N(0), load(job.target_growth), N(NAN));
+    const auto loss_of = [&](const Planes<Softmin, T>& states, int64_t first_summary) {
+      Softmin<N> state = states.get(0, load);
+      for (int64_t slot = lines; slot < states.size; slot += lines)
+        state.merge(states.get(slot, load), N(sharpness));
+      SoftmaxSummary<N> summary;
+      const N loss = close_softmax(state, growth, T(m), temperature, sharpness,
+                                   options.label_smoothing, summary);
+      summaries.set(first_summary, summary, [&](const N& value, T* to) { at.store(value, to); });
+      return loss;
     };
-    double loss = loss_of(job.rows, summaries[line]);
-    if (options.symmetric) loss = (loss + loss_of(job.columns, summaries[lines + line])) / 2;
-    return target < 0 ? T(0) : T(loss);
+    N loss = loss_of(job.rows, 0);
+    if (options.symmetric) loss = T(0.5) * loss + T(0.5) * loss_of(job.columns, lines);
+    return choose(target < N(0), N(0), loss);
+  }
+};
+
+template <class T>
+struct CloseLines {
+  Softmaxes<T> softmaxes;
+  SoftminJob<T> job;
+  T* losses;
+
+  template <class At>
+  LF_JOB void operator()(const At& at) const {
+    at.store(softmaxes.close(job, at), losses);
   }
 };
 
@@ -94,19 +115,25 @@ struct SoftmaxGradients {
         columns{rows.data + 4 * of.lines, of.lines},
         temperature_terms(rows.data + 8 * of.lines) {}
 
-  // `upstream` is ∂loss/∂(this line's loss).
-  LF_FN void set(int64_t line, T upstream) const {
+  // `upstream` is ∂loss/∂(each line's loss), as one value or one for each line.
+  template <class At>
+  LF_JOB void set(const At& at, const Scalar<T>& upstream) const {
+    using N = decltype(at.load(temperature_terms));
     const Contrast<T>& options = softmaxes.options;
-    const T weight = !softmaxes.counted(line) ? T(0) : options.symmetric ? upstream / 2 : upstream;
-    const T sharpened = weight / positive_value(options.temperature);
-    const auto set_one = [&](const Planes<SoftmaxSlope, T>& slopes, int64_t at) {
-      const SoftmaxSummary<T> summary = softmaxes.summaries[at];
-      slopes.set(line, softmax_slope(summary, sharpened, T(softmaxes.m), options.label_smoothing));
+    const N given = upstream.inner_stride == 0 ? N(value_at(upstream)) : at.load(upstream.data);
+    const N counted = at.of_index([&](int64_t line) { return int{softmaxes.counted(line)}; });
+    const N weight = choose(counted == N(0), N(0), options.symmetric ? T(0.5) * given : given);
+    const N sharpened = weight / positive_value(options.temperature);
+    const auto set_one = [&](const Planes<SoftmaxSlope, T>& slopes, int64_t first_summary) {
+      const auto summary =
+          softmaxes.summaries.get(first_summary, [&](const T* from) { return at.load(from); });
+      slopes.set(0, softmax_slope(summary, sharpened, T(softmaxes.m), options.label_smoothing),
+                 [&](const N& value, T* to) { at.store(value, to); });
       return summary.temperature_slope;
     };
-    T slope = set_one(rows, line);
-    if (options.symmetric) slope += set_one(columns, softmaxes.lines + line);
-    temperature_terms[line] = weight == 0 ? T(0) : weight * slope;
+    N slope = set_one(rows, 0);
+    if (options.symmetric) slope = slope + set_one(columns, softmaxes.lines);
+    at.store(choose(weight == N(0), N(0), weight * slope), temperature_terms);
   }
 
   // `ready(first, count)` must call `set` for those lines.
@@ -129,14 +156,28 @@ struct SoftmaxGradients {
   }
 };
 
+// Closes the lines first, if they have just been swept.
+template <class T, bool Closes>
+struct WeighLines {
+  SoftmaxGradients<T> gradients;
+  Scalar<T> upstream;
+  SoftminJob<T> job = {};
+  T* losses = nullptr;
+
+  template <class At>
+  LF_JOB void operator()(const At& at) const {
+    if constexpr (Closes) at.store(gradients.softmaxes.close(job, at), losses);
+    gradients.set(at, upstream);
+  }
+};
+
 template <class Engine, class T>
 void line_losses(Context& context, const PairProblem<T>& problem, const Contrast<T>& options,
                  T* losses, T* saved) {
   Engine engine(context, problem, {.strict = true});
   const Softmaxes<T> softmaxes(problem, options, saved);
   const SoftminJob<T> job = softmaxes.start(context, engine);
-  fold_lines(engine, job, 0, softmaxes.lines,
-             [=] LF_LAMBDA(int64_t line) { losses[line] = softmaxes.close(job, line); });
+  fold_lines(engine, job, 0, softmaxes.lines, CloseLines<T>{softmaxes, job, losses});
 }
 
 template <class Engine, class T>
@@ -145,8 +186,8 @@ void line_losses_backward(Context& context, const PairProblem<T>& problem,
                           const PairGradients<T>& grads) {
   Engine engine(context, problem, {.backward = true, .strict = true});
   const SoftmaxGradients<T> gradients(context, {problem, options, const_cast<T*>(saved)});
-  const auto set = [=] LF_LAMBDA(int64_t line) { gradients.set(line, upstream[line]); };
-  const auto ready = [&](int64_t first, int64_t count) { engine.each(first, count, set); };
+  const WeighLines<T, false> weigh{gradients, {{upstream, 0, 1}}};
+  const auto ready = [&](int64_t first, int64_t count) { engine.each_line(first, count, weigh); };
   finish_scalars(engine, gradients.run(engine, grads, ready));
 }
 
@@ -169,8 +210,11 @@ void reduce_lines(Context& context, const PairProblem<T>& problem, const Contras
   const SoftmaxGradients<T> gradients(context, softmaxes);
 
   // Only labels can make the number of rows in the mean unknown to the host.
-  Scalar<T> weight{{}, reduced.mean ? 1 / T(lines) : T(1)};
-  if (reduced.mean && options.target && !reduced.row_terms && (pulls || grads.temperature)) {
+  const bool is_part = reduced.whole_count >= 0;
+  const double count = double(is_part ? reduced.whole_count : lines);
+  Scalar<T> weight{{}, reduced.mean ? T(1 / count) : T(1)};
+  if (reduced.mean && options.target && !is_part && !reduced.row_terms &&
+      (pulls || grads.temperature)) {
     T* found = losses + lines;
     weight.data = found;
     engine.total(
@@ -178,10 +222,7 @@ void reduce_lines(Context& context, const PairProblem<T>& problem, const Contras
         [=] LF_LAMBDA(int64_t line) { return Totals{.counted = double(softmaxes.counted(line))}; },
         [=] LF_LAMBDA(const Totals& totals) { *found = T(1 / totals.counted); });
   }
-  const auto close = [=] LF_LAMBDA(int64_t line) {
-    losses[line] = softmaxes.close(job, line);
-    gradients.set(line, value_at(weight));
-  };
+  const WeighLines<T, true> close{gradients, weight, job, losses};
   const ScalarGradients<T> scalars = gradients.run(
       engine, grads,
       [&](int64_t first, int64_t count) { fold_lines(engine, job, first, count, close); });
@@ -197,10 +238,11 @@ void reduce_lines(Context& context, const PairProblem<T>& problem, const Contras
       },
       [=] LF_LAMBDA(const Totals& totals) {
         scalars.finish(totals);
-        const double loss = reduced.mean ? totals.loss / totals.counted : totals.loss;
+        const double loss =
+            reduced.mean ? totals.loss / (is_part ? count : totals.counted) : totals.loss;
         *reduced.loss = T(loss);
         if (!reduced.row_terms) return;
-        const double row_mean = totals.row_term / double(lines);
+        const double row_mean = totals.row_term / count;
         *reduced.row_mean = T(row_mean);
         *reduced.total = T(reduced.loss_weight * loss + reduced.row_weight * row_mean);
       });

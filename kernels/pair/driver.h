@@ -8,6 +8,7 @@
 //                                       ready(first, count) before it needs those lines' weights,
 //                                       and a sweep from within covers just them
 //   each(first, count, f)               f(index), in any order
+//   each_line(first, count, job)        job(at), where `at` is a cursor of kernels/cursor.h
 //   total(count, term, finish)          finish(the sum of term(index)), in a fixed order
 //
 // An engine that OwnsLines (contrast.h) serves only `reduce_lines`, and needs no `zeros`.
@@ -89,7 +90,7 @@ constexpr Kernels<T> make_kernels() {
           line_losses<Engine, T>,
           line_losses_backward<Engine, T>,
           reduced_loss<T>,
-          scale<T>,
+          reduced_loss_backward<T>,
           pick_by_label<T>,
           sum_by_label<T>,
           rollout_step<T>};

@@ -12,8 +12,8 @@
 namespace lf::inline LF_TARGET {
 
 // Whether `pull` is preceded by a sweep whose products it could use again, and if so whether the
-// two may go a strip of rows at a time.
-enum class Reuse { kNone, kByRows, kWhole };
+// two may go a strip of rows at a time. With kPulls, other engines have done all but y's products.
+enum class Reuse { kNone, kByRows, kWhole, kPulls };
 
 struct PairOptions {
   bool backward = false;

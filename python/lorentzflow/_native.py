@@ -82,11 +82,13 @@ def constant(value: float) -> float:
 
 def gradient_mask(*inputs: Scalar) -> int:
     """Bit k says that input k will need a gradient, for ops that take it in their forward pass."""
-    mask = 0
+    mask, bit = 0, 1
     if torch.is_grad_enabled():
-        for index, value in enumerate(inputs):
-            if isinstance(value, Tensor) and value.requires_grad:
-                mask |= 1 << index
+        for value in inputs:
+            # isinstance(value, Tensor) is slow to say no.
+            if type(value) is not float and getattr(value, "requires_grad", False):
+                mask |= bit
+            bit += bit
     return mask
 
 

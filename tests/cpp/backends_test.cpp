@@ -101,7 +101,7 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
     kernels.line_losses(context, problem, contrast, results.add(batch * n), saved);
     kernels.line_losses_backward(context, problem, contrast, saved, upstream.data(),
                                  gradients(true));
-    kernels.reduced_loss(context, problem, contrast, {true, results.add(1)}, gradients(true));
+    kernels.reduced_loss(context, {}, problem, contrast, {true, results.add(1)}, gradients(true));
   });
 }
 
@@ -153,6 +153,7 @@ TYPED_TEST(Backends, PairOps) {
     compare_pair_ops<TypeParam>(1, 4, 3, 1030);
     compare_pair_ops<TypeParam>(1, 2, 11, 70);
   }
+  compare_pair_ops<TypeParam>(1, 35, 41, 333);  // in parts
 }
 
 template <class T>
@@ -212,8 +213,9 @@ TYPED_TEST(Backends, LabelsAndScaling) {
     T* const sums = results.add(size);
     kernels.pick_by_label(context, problem, table.data(), picked);
     kernels.sum_by_label(context, problem, picked, sums);
-    kernels.scale(context, {{upstream + 1, T(2), upstream},
-                            {{table.data(), sums, size, true}, {}, {picked, results.add(1), 1}}});
+    kernels.reduced_loss_backward(
+        context, {{{upstream + 1, T(2), upstream},
+                   {{table.data(), sums, size, true}, {}, {picked, results.add(1), 1}}}});
     EXPECT_NEAR(sums[2 * kWidth], (2 + 6.5) * table[2 * kWidth], 1e-6);
   });
 }

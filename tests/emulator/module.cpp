@@ -38,7 +38,7 @@ constexpr lf::Kernels<T> strict_kernels() {
           strictly<Table, &K::line_losses>,
           strictly<Table, &K::line_losses_backward>,
           strictly<Table, &K::reduced_loss>,
-          strictly<Table, &K::scale>,
+          strictly<Table, &K::reduced_loss_backward>,
           strictly<Table, &K::pick_by_label>,
           strictly<Table, &K::sum_by_label>,
           strictly<Table, &K::rollout_step>};

@@ -88,6 +88,7 @@ def backend_fixture(names):
 backend = backend_fixture(MAIN)
 row_backend = backend_fixture(ROW_BACKENDS)
 pair_backend = backend_fixture(PAIR_BACKENDS)
+host_backend = backend_fixture(["cpu", *list(LEVELS)[1:]])
 real_backend = backend_fixture(["cpu", "cuda"])
 gpu_backend = backend_fixture(["cuda"])
 emulated_backend = backend_fixture(["emulated"])

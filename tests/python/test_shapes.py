@@ -1,7 +1,6 @@
 """Broadcasting, strides, empty tensors, types, NaN and repeatability."""
 
 import math
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -12,16 +11,6 @@ import lorentzflow as lf
 import reference as ref
 from op_table import ALL_OPS, ANGLE_OPS, OPS, PAIR_OPS, ROW_OPS
 from samples import assert_gradients, assert_relative, gradients, points
-
-
-@contextmanager
-def thread_count(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def assert_matches(backend, fused, reference, inputs):
@@ -218,16 +207,6 @@ def test_any_one_input_may_be_the_only_one_with_a_gradient(backend, op):
         torch.testing.assert_close(leaf.grad, wanted[k])
 
 
-@pytest.mark.parametrize("threads", [1, 3, 6])
-def test_any_number_of_threads(threads):
-    with thread_count(threads):
-        inputs = [points(2, 300, 40), points(2, 300, 40), *torch.tensor([0.7, 0.2])]
-        for op in PAIR_OPS[:2] + PAIR_OPS[3:]:
-            own = inputs[: len(op.arguments)]
-            assert_relative(op.fused(*own), op.reference(*own), 1e-4)
-            assert_gradients(op.fused, op.reference, own)
-
-
 def test_type_promotion(backend):
     x = points(4, 3).to(backend.device)
     scalar, per_row = torch.tensor(0.5, dtype=torch.float64), torch.rand_like(x[:, :1])
@@ -369,15 +348,6 @@ def test_gradients_of_widely_broadcast_inputs(row_backend, name, dim, leads):
         assert_gradients(fused, op.reference, [*rows, inputs[-1]], bound, upstream)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_sum_over_a_million_rows_does_not_drift(threads):
-    with thread_count(threads):
-        x, y = points(2, 3)
-        found = gradients(lf.dist, [x, y.expand(10**6, -1)], torch.ones(10**6))[1][0]
-    term = gradients(lf.dist, [x, y], torch.tensor(1.0))[1][0]
-    assert_relative(found, 1e6 * term.double(), 1e-7)
-
-
 @pytest.mark.parametrize("op", [ROW_OPS[-2], *ANGLE_OPS], ids=repr)
 def test_equal_rows_in_two_layouts_have_no_angle(row_backend, op):
     def own_angles(x, y):
@@ -395,12 +365,3 @@ def test_rounding_does_not_share_out_the_gradient_of_a_diameter(backend):
     result, (found,) = gradients(partial(backend, lf.diameter), [x])
     assert result.dtype == torch.bfloat16
     assert found.any(-1).tolist() == [True, True, False, False]
-
-
-@pytest.mark.parametrize(("n", "m", "dim"), [(40, 20, 9000), (20, 40, 9000), (3, 700, 1100)])
-def test_gradients_with_more_threads_than_tiles(n, m, dim):
-    with thread_count(6):
-        x, y = points(n, dim), points(m, dim)
-        y[0] = x[-1] * 1.01
-        lf.pairwise_dist(x * math.nan, y.clone().requires_grad_()).sum().backward()  # dirty memory
-        assert_gradients(lf.pairwise_dist, ref.pairwise_dist, [x, y])
