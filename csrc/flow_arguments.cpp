@@ -6,6 +6,28 @@
 #include <ATen/ops/where.h>
 
 namespace lf {
+namespace {
+
+// As many dimensions as will merge count as columns, and then as rows.
+std::optional<Repack> as_matrices(const at::Tensor& tensor, void* to) {
+  const at::IntArrayRef sizes = tensor.sizes();
+  for (std::size_t lead = 1; lead < sizes.size(); ++lead) {
+    const Grid columns{sizes.slice(lead)};
+    const auto along = columns.strides(tensor, 0);
+    for (std::size_t split = 0; along && split < lead; ++split) {
+      const Grid rows{sizes.slice(0, lead), split};
+      const auto strides = rows.strides(tensor, std::ssize(columns.shape));
+      if (!strides || (along->second != 1 && strides->second != 1)) continue;
+      const Source from{{tensor.const_data_ptr(), strides->first, strides->second},
+                        format_of(tensor.scalar_type()),
+                        along->second};
+      return Repack{rows.outer(), rows.inner(), columns.inner(), from, to};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 Signature with_lengths(Signature signature, bool masked) {
   if (masked) {
@@ -92,18 +114,9 @@ at::Tensor packed(Launch& launch, const at::Tensor& tensor, at::ScalarType dtype
   at::Tensor out = launch.empty(tensor.sizes(), dtype);
   bool copied = false;
   with_flow_kernels(launch, [&](const auto& kernels) {
-    const std::size_t rank = tensor.dim();
-    if (!kernels.repack || rank < 2 || tensor.scalar_type() != dtype) return;
-    // As many dimensions as will merge count as rows.
-    for (std::size_t split = 0; !copied && split + 1 < rank; ++split) {
-      const Grid grid{tensor.sizes().slice(0, rank - 1), split};
-      const auto strides = grid.strides(tensor, 1);
-      if (!strides || (tensor.stride(-1) != 1 && strides->second != 1)) continue;
-      const Source from{{tensor.const_data_ptr(), strides->first, strides->second},
-                        format_of(dtype),
-                        tensor.stride(-1)};
-      kernels.repack(launch,
-                     {grid.outer(), grid.inner(), tensor.size(-1), from, out.mutable_data_ptr()});
+    if (!kernels.repack || tensor.scalar_type() != dtype) return;
+    if (const std::optional<Repack> copy = as_matrices(tensor, out.mutable_data_ptr())) {
+      kernels.repack(launch, *copy);
       copied = true;
     }
   });

@@ -146,7 +146,7 @@ class FlowLoss final : public TwoTermLoss {
       if (moves) {
         of_move = {
             move(launch, terms),
-            {as_source(terms.points(of_moved)),
+            {{as_source(terms.points(of_moved))},
              {},
              {launch.row_gradient(gradients, kX, grid),
               launch.row_gradient(gradients, kField, grid)},
@@ -252,7 +252,7 @@ class AlignmentLoss final : public TwoTermLoss {
         if (!reaches(side)) continue;
         kernels.rows_backward(
             launch, lift(launch, terms, side),
-            {as_source(terms.points(of_points[side])),
+            {{as_source(terms.points(of_points[side]))},
              {},
              {launch.row_gradient(gradients, side, {counts[side]})},
              curv ? curv + side * counts[0] : nullptr,

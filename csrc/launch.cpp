@@ -165,12 +165,16 @@ at::Tensor Launch::packed_copy(const at::Tensor& tensor, at::ScalarType dtype) {
   return copy;
 }
 
-Source Launch::source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing) {
+Source Launch::stored_rows(const at::Tensor& tensor, const Grid& grid, int64_t trailing) {
   const at::ScalarType dtype = stored_as(tensor.scalar_type());
+  return {view(tensor, grid, trailing, dtype), format_of(dtype)};
+}
+
+Source Launch::source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing) {
   const std::optional<Source> columns = trailing > 0 ? by_columns(tensor, grid) : std::nullopt;
-  Source out = columns ? *columns : Source{view(tensor, grid, trailing, dtype), format_of(dtype)};
-  out.data =
-      static_cast<const char*>(out.data) + first * out.element_stride * at::elementSize(dtype);
+  Source out = columns ? *columns : stored_rows(tensor, grid, trailing);
+  const std::size_t size = at::elementSize(stored_as(tensor.scalar_type()));
+  out.data = static_cast<const char*>(out.data) + first * out.element_stride * size;
   return out;
 }
 

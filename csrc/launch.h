@@ -71,6 +71,8 @@ class Launch final : public Context {
 
   // The type in which the row engine reads or writes a tensor of type `dtype`.
   at::ScalarType stored_as(at::ScalarType dtype) const;
+  // As `strided`, but 16-bit rows stay as they are on a back end that reads them.
+  Source stored_rows(const at::Tensor& tensor, const Grid& grid, int64_t trailing = 1);
   // As `strided` and `gradient`, for the row engine.
   Source source(const at::Tensor& tensor, const Grid& grid, int64_t first, int64_t trailing = 1);
   Destination row_gradient(Tensors& gradients, int input, const Grid& grid) const;

@@ -1,5 +1,6 @@
 // The Python module. `call` reaches the dispatcher without torch.ops' boxing, which would take
 // longer than a small kernel does.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
@@ -12,14 +13,25 @@ namespace {
 
 namespace py = pybind11;
 
+// A tensor whose class leaves torch's functions as they are.
+bool is_plain_tensor(PyObject* object) {
+  if (THPVariable_CheckExact(object)) return true;
+  if (!THPVariable_Check(object)) return false;
+  const py::object overrides =
+      py::module_::import("torch.overrides").attr("has_torch_function_unary");
+  return !overrides(py::handle(object)).cast<bool>();
+}
+
 // call(op: str, tensors: tuple, scalars: tuple, settings: tuple) -> tuple of tensors, or None for
-// any argument that is not a plain tensor or number, which is left to the Python side.
+// any argument that is not a plain tensor or number, and under a TorchFunctionMode. Those are left
+// to the Python side.
 template <auto Dispatch>
 PyObject* call(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 4 && PyUnicode_Check(arguments[0]) && PyTuple_Check(arguments[1]) &&
                        PyTuple_Check(arguments[2]) && PyTuple_Check(arguments[3]),
                    "call takes a name and three tuples");
+  if (at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
   const auto items = [&](int index) {
     return c10::ArrayRef<PyObject*>(PySequence_Fast_ITEMS(arguments[index]),
                                     PyTuple_GET_SIZE(arguments[index]));
@@ -28,13 +40,13 @@ PyObject* call(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t coun
   c10::SmallVector<double, 4> numbers;
   c10::SmallVector<int64_t, 8> settings{0};
   for (PyObject* tensor : items(1)) {
-    if (!THPVariable_Check(tensor)) Py_RETURN_NONE;
+    if (!is_plain_tensor(tensor)) Py_RETURN_NONE;
     inputs.push_back(THPVariable_Unpack(tensor));
   }
   for (PyObject* scalar : items(2)) {
     if (PyFloat_Check(scalar) || PyLong_Check(scalar)) {
       numbers.push_back(PyFloat_AsDouble(scalar));
-    } else if (THPVariable_Check(scalar)) {
+    } else if (is_plain_tensor(scalar)) {
       settings[0] |= int64_t{1} << numbers.size();
       numbers.push_back(0);
       inputs.push_back(THPVariable_Unpack(scalar));

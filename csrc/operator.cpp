@@ -4,6 +4,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/zeros.h>
 
+#include <numeric>
 #include <unordered_map>
 
 #include "csrc/launch.h"
@@ -22,11 +23,24 @@ Tensors with_result_types(Tensors results, const Outputs& outputs) {
   return results;
 }
 
+// Setting up ATen's sum takes longer than a batch's few terms do.
+at::Tensor summed_to_one(const Launch& launch, const at::Tensor& terms, at::IntArrayRef sizes) {
+  constexpr int64_t kFew = 2048;
+  if (!launch.backend.host_memory || terms.numel() > kFew || terms.scalar_type() != at::kFloat ||
+      !terms.is_contiguous())
+    return terms.sum().view(sizes);
+  const float* data = terms.const_data_ptr<float>();
+  at::Tensor sum = launch.empty(sizes, at::kFloat);
+  *sum.mutable_data_ptr<float>() =
+      static_cast<float>(std::accumulate(data, data + terms.numel(), 0.0));
+  return sum;
+}
+
 // Sums over what was broadcast. A CPU scalar's gradient stays on the device; autograd moves it.
 at::Tensor shaped_like(const Launch& launch, at::Tensor gradient, const at::Tensor& input) {
   if (gradient.sizes() != input.sizes()) {
     gradient = input.numel() == gradient.numel() ? gradient.view(input.sizes())
-               : input.numel() == 1              ? gradient.sum().view(input.sizes())
+               : input.numel() == 1              ? summed_to_one(launch, gradient, input.sizes())
                                                  : at::sum_to(gradient, input.sizes());
   }
   if (gradient.dtype() == input.dtype()) return gradient;
@@ -73,7 +87,11 @@ Tensors run_kernel(const Call& call) {
 Tensors run_backward_kernel(const Call& call, const at::Tensor& upstream, at::TensorList saved,
                             int64_t wanted) {
   const Arguments arguments(call);
-  const Outputs outputs = arguments.op.describe(arguments);
+  Outputs outputs = arguments.op.describe(arguments);
+  if (arguments.op.returns_pair() && !saved.empty()) {
+    outputs[0].sizes.erase(outputs[0].sizes.begin());
+    outputs.push_back(Output(outputs[0]));
+  }
   bool matches = saved.size() + 1 == outputs.size();
   for (std::size_t k = 0; matches && k < outputs.size(); ++k) {
     const at::Tensor& given = k == 0 ? upstream : saved[k - 1];

@@ -83,6 +83,10 @@ class Operator {
   // If so, the result is a total and its terms, and `upstream` may be that of the total alone.
   virtual bool returns_terms() const { return false; }
 
+  // If so, the result is two tensors stacked. Their gradients may come apart, which saves a copy:
+  // as `upstream`, and as the one tensor in `saved`.
+  virtual bool returns_pair() const { return false; }
+
   // The outputs that callers read, from differentiable PyTorch ops in float64.
   virtual Tensors composite(const Arguments& arguments) const = 0;
 
@@ -109,7 +113,7 @@ Tensors run_composite(const Call& call);
 
 // torch.ops.lorentzflow.forward, through the dispatcher.
 Tensors dispatch(const Call& call);
-// For an op that `returns_terms`: each of them, as a tensor of its own.
+// For an op that `returns_terms` or `returns_pair`: each of them, as a tensor of its own.
 Tensors dispatch_terms(const Call& call);
 
 }  // namespace lf

@@ -33,7 +33,7 @@ class Pairwise final : public Operator {
     const PairLayout layout(launch, true);
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       kernels.pairwise_backward(launch, layout.problem<T>(), value_,
-                                launch.strided<T>(upstream, layout.x_grid()),
+                                launch.stored_rows(upstream, layout.x_grid()),
                                 layout.gradients<T>(gradients));
     });
   }

@@ -68,8 +68,15 @@ Tensors backward_meta(const Call& call, const at::Tensor& /*upstream*/, at::Tens
   return out;
 }
 
-Tensors backward_composite(const Call& call, const at::Tensor& upstream, at::TensorList /*saved*/,
+// The gradient of the second of a pair, if it comes apart.
+at::TensorList second_upstream(const Call& call, at::TensorList saved) {
+  return !saved.empty() && find_operator(call.op).returns_pair() ? saved : at::TensorList();
+}
+
+Tensors backward_composite(const Call& call, const at::Tensor& given, at::TensorList saved,
                            int64_t wanted) {
+  const at::Tensor upstream =
+      second_upstream(call, saved).empty() ? given : at::stack({given, saved[0]});
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode record(true);
   // Aliases keep apart two inputs that are one tensor, or of which one derives from the other.
@@ -127,7 +134,8 @@ struct Fused : torch::autograd::Function<Fused> {
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& upstream) {
     auto& fields = context->saved_data;
-    const Tensors saved = context->get_saved_variables();
+    Tensors saved = context->get_saved_variables();
+    saved.insert(saved.end(), upstream.begin() + 1, upstream.end());
     const at::DimVector settings = fields["settings"].toDimVector();
     const std::string_view op = fields["op"].toStringView();
     const std::size_t count = find_operator(op).signature.inputs(settings[0]);
@@ -147,7 +155,7 @@ struct Fused : torch::autograd::Function<Fused> {
   }
 };
 
-// Indexing a result would cost a node, and two launches to spread the total's gradient.
+// For terms or a pair. Indexing a result would cost a node, and launches to gather its gradient.
 struct FusedTerms : torch::autograd::Function<FusedTerms> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming)
 
@@ -158,13 +166,14 @@ struct FusedTerms : torch::autograd::Function<FusedTerms> {
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, Tensors upstream) {
-    const auto term = std::find_if(upstream.begin() + 1, upstream.end(),
-                                   [](const at::Tensor& given) { return given.defined(); });
-    if (term == upstream.end()) return Fused::backward(context, upstream);
+    const auto is_given = [](const at::Tensor& given) { return given.defined(); };
+    const bool is_pair = upstream.size() == 2;
+    const auto term = std::find_if(upstream.begin() + (is_pair ? 0 : 1), upstream.end(), is_given);
+    if (term == upstream.end()) return Fused::backward(context, {upstream[0]});
     for (at::Tensor& given : upstream) {
       if (!given.defined()) given = at::zeros_like(*term);
     }
-    return Fused::backward(context, {at::stack(upstream)});
+    return Fused::backward(context, is_pair ? upstream : Tensors{at::stack(upstream)});
   }
 };
 
@@ -182,8 +191,11 @@ Tensors forward_autograd(const Call& call) {
 
 Tensors backward_autograd(const Call& call, const at::Tensor& upstream, at::TensorList saved,
                           int64_t wanted) {
-  if (needs_composite(call.inputs) || has_tangent(upstream) || records_gradient(call.inputs) ||
-      records_gradient(upstream)) {
+  const auto is_traced = [](at::TensorList tensors) {
+    return records_gradient(tensors) || std::any_of(tensors.begin(), tensors.end(), has_tangent);
+  };
+  if (needs_composite(call.inputs) || records_gradient(call.inputs) || is_traced(upstream) ||
+      is_traced(second_upstream(call, saved))) {
     return backward_composite(call, upstream, saved, wanted);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

@@ -117,13 +117,23 @@ class RowOperator : public Operator {
 
   void backward(Launch& launch, const at::Tensor& upstream, at::TensorList /*saved*/,
                 Tensors& gradients) const override {
+    backward_from(launch, upstream, gradients);
+  }
+
+  Tensors composite(const Arguments& arguments) const override { return {composite_(arguments)}; }
+
+ protected:
+  // With the gradient of each result.
+  void backward_from(Launch& launch, at::TensorList upstream, Tensors& gradients) const {
     const Arguments& arguments = launch.arguments;
-    const Grid grid = grid_for(arguments, upstream);
+    const Grid grid = grid_for(arguments, upstream[0]);
     const at::DimVector per_row = with_trailing(grid.shape, 1);
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       RowGradients<T> grads;
-      grads.upstream =
-          launch.source(upstream, grid, time_of(arguments, output_), output_ != Kind::kScalar);
+      for (std::size_t k = 0; k < upstream.size(); ++k) {
+        grads.upstream[k] =
+            launch.source(upstream[k], grid, time_of(arguments, output_), output_ != Kind::kScalar);
+      }
       for (int k = 0; k < rows_; ++k) {
         grads.summed[k] = summed_gradient(launch, gradients, k, grid);
         grads.rows[k] = grads.summed[k].size > 0 ? destination(gradients[k])
@@ -134,8 +144,6 @@ class RowOperator : public Operator {
       kernels.rows_backward(launch, problem<T>(launch, grid), grads);
     });
   }
-
-  Tensors composite(const Arguments& arguments) const override { return {composite_(arguments)}; }
 
  private:
   static int time_of(const Arguments& arguments, Kind kind) {
@@ -199,21 +207,12 @@ class StackedOperator final : public RowOperator {
     RowOperator::forward(launch, first);
   }
 
-  void backward(Launch& launch, const at::Tensor& upstream, at::TensorList /*saved*/,
+  bool returns_pair() const override { return true; }
+
+  void backward(Launch& launch, const at::Tensor& upstream, at::TensorList saved,
                 Tensors& gradients) const override {
-    // The two shares are added before they are rounded.
-    Tensors inputs = launch.arguments.call.inputs.vec();
-    for (at::Tensor& input : inputs) input = input.to(launch.arguments.compute_type);
-    const auto share = [&](int index) {
-      Call call = part(launch.arguments, index);
-      call.inputs = inputs;
-      return run_backward_kernel(call, upstream[index], {}, launch.wanted);
-    };
-    gradients = share(0);
-    const Tensors second = share(1);
-    for (std::size_t k = 0; k < second.size(); ++k) {
-      if (second[k].defined()) gradients[k].add_(second[k]);
-    }
+    if (saved.empty()) return backward_from(launch, {upstream[0], upstream[1]}, gradients);
+    backward_from(launch, {upstream, saved[0].to(upstream.scalar_type())}, gradients);
   }
 
   Tensors composite(const Arguments& arguments) const override {

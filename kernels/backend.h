@@ -31,6 +31,8 @@ struct Strided {
   const T* data = nullptr;
   int64_t outer_stride = 0;
   int64_t inner_stride = 0;
+
+  bool operator==(const Strided&) const = default;
 };
 
 // A constant, or (when `data` is set) values in device memory.
@@ -56,6 +58,7 @@ struct Destination {
 };
 
 inline constexpr int kMaxRows = 3;
+inline constexpr int kMaxResults = 2;
 
 template <class T>
 struct RowProblem {
@@ -87,7 +90,8 @@ struct Summed {
 
 template <class T>
 struct RowGradients {
-  Source upstream = {};    // at the first space component, or at the scalar
+  // For each result, in one format: at the first space component, or at the scalar.
+  Source upstream[kMaxResults] = {};
   Factor<T> of_mean = {};  // in its place, for the mean of a scalar result
   Destination rows[kMaxRows] = {};
   T* curv = nullptr;  // one per broadcast row
@@ -219,8 +223,9 @@ struct Kernels {
   void (*rows)(Context&, const RowProblem<T>&, Destination out);
   void (*rows_backward)(Context&, const RowProblem<T>&, const RowGradients<T>&);
   void (*pairwise)(Context&, const PairProblem<T>&, PairValue, Destination out);
-  void (*pairwise_backward)(Context&, const PairProblem<T>&, PairValue, Strided<T> upstream,
+  void (*pairwise_backward)(Context&, const PairProblem<T>&, PairValue, const Source& upstream,
                             const PairGradients<T>&);
+  // If x is y, a row's one largest may leave out pairs that another row has.
   void (*select)(Context&, const PairProblem<T>&, int64_t k, bool largest, T* values,
                  int64_t* indices);
   void (*line_losses)(Context&, const PairProblem<T>&, const Contrast<T>&, T* losses, T* saved);

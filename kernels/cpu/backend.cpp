@@ -72,14 +72,14 @@ void pairwise_in_parts(Context& context, const PairProblem<T>& problem, PairValu
 
 template <class T>
 void pairwise_backward_in_parts(Context& context, const PairProblem<T>& problem, PairValue value,
-                                Strided<T> upstream, const PairGradients<T>& grads) {
+                                const Source& upstream, const PairGradients<T>& grads) {
   Parts<T> parts(context, problem, grads);
   if (parts.count == 1)
     return pairwise_backward<PairEngine<T>>(context, problem, value, upstream, grads);
   parts.template with_gradients<0>([&](Part<T>& part, const PairGradients<T>& own, T* /*terms*/) {
-    pairwise_backward<PartEngine<T>>(
-        part, part.problem, value,
-        {row_at(upstream, 0, part.lines.begin), 0, upstream.inner_stride}, own);
+    Source given = upstream;
+    given.data = stored_row<T>(upstream, 0, part.lines.begin).data;
+    pairwise_backward<PartEngine<T>>(part, part.problem, value, given, own);
   });
 }
 
@@ -187,24 +187,34 @@ void reduced_loss_backward(Context& context, const LossBackward<T>& loss) {
 }
 
 template <class T>
-void pick_by_label(Context& /*context*/, const Labels& problem, const T* table, T* rows) {
-  for (int64_t row = 0; row < problem.count; ++row) {
-    std::memcpy(rows + row * problem.width, table + class_of(problem, row) * problem.width,
-                problem.width * sizeof(T));
-  }
+void pick_by_label(Context& context, const Labels& problem, const T* table, T* rows) {
+  const auto pick = [&](Range range) {
+    for (int64_t row = range.begin; row < range.end; ++row) {
+      std::memcpy(rows + row * problem.width, table + class_of(problem, row) * problem.width,
+                  problem.width * sizeof(T));
+    }
+  };
+  run_ranges(context, problem.count, 1, 2 * problem.width + 32, pick, Data::kOwn);
 }
 
+// Each thread has some of the classes, so every sum is taken in the order of the rows.
 template <class T>
-void sum_by_label(Context& /*context*/, const Labels& problem, const T* rows, T* table) {
+void sum_by_label(Context& context, const Labels& problem, const T* rows, T* table) {
   using V = Vec<T>;
-  std::memset(table, 0, problem.classes * problem.width * sizeof(T));
-  for (int64_t row = 0; row < problem.count; ++row) {
-    const T* from = rows + row * problem.width;
-    T* to = table + class_of(problem, row) * problem.width;
-    for_each_vector<V>(problem.width, [=](int64_t at, auto... lanes) {
-      (V::load(to + at, lanes...) + V::load(from + at, lanes...)).store(to + at, lanes...);
-    });
-  }
+  const int64_t work = (1 + problem.count / problem.classes) * problem.width;
+  run_ranges(context, problem.classes, 1, work, [&](Range own) {
+    std::memset(table + own.begin * problem.width, 0,
+                (own.end - own.begin) * problem.width * sizeof(T));
+    for (int64_t row = 0; row < problem.count; ++row) {
+      const int64_t label = class_of(problem, row);
+      if (label < own.begin || label >= own.end) continue;
+      const T* from = rows + row * problem.width;
+      T* to = table + label * problem.width;
+      for_each_vector<V>(problem.width, [=](int64_t at, auto... lanes) {
+        (V::load(to + at, lanes...) + V::load(from + at, lanes...)).store(to + at, lanes...);
+      });
+    }
+  });
 }
 
 extern constinit const Backend kBackend{

@@ -1,5 +1,6 @@
 // The flow and motion kernels on the CPU.
 #include "kernels/cpu/flow_teams.h"
+#include "kernels/cpu/packed_rows.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/flow/driver.h"
 
@@ -79,14 +80,27 @@ struct CopyTile {
   int64_t tiles() const { return ceil_div(copy.rows, kTile) * ceil_div(copy.columns, kTile); }
 
   void operator()(RowTeam /*team*/, int64_t outer, int64_t tile) const {
-    const int64_t top = tile / ceil_div(copy.columns, kTile) * kTile;
-    const int64_t left = tile % ceil_div(copy.columns, kTile) * kTile;
+    const int64_t band = copy.columns <= kTile ? tile : tile / ceil_div(copy.columns, kTile);
+    const int64_t top = band * kTile;
+    const int64_t left = (tile - band * ceil_div(copy.columns, kTile)) * kTile;
     const int64_t rows = least(kTile, copy.rows - top);
     const int64_t columns = least(kTile, copy.columns - left);
     const int64_t stride = copy.from.element_stride;
     const S* from = sample_at<S>(copy.from, top, outer) + left * stride;
     S* to = static_cast<S*>(copy.to) + (outer * copy.rows + top) * copy.columns + left;
     if (stride == 1) return copy_rows(from, to, rows, columns);
+    if (copy.columns <= kMostPacked<V>) {
+      return with_constant<kMostPacked<V>>(static_cast<int>(columns), [&](auto constant) {
+        constexpr int kWidth = decltype(constant)::value;
+        for_each_vector<V>(rows, [&](int64_t row, auto... lanes) {
+          V held[kWidth];
+          LF_UNROLL
+          for (int k = 0; k < kWidth; ++k)
+            held[k] = load_stored<V>(from + k * stride + row, lanes...);
+          pack_columns(held, kWidth, to + row * kWidth, lanes...);
+        });
+      });
+    }
     if (columns <= kFewColumns) {
       for (int64_t k = 0; k < columns; ++k) {
         LF_UNROLL

@@ -41,16 +41,20 @@ template <class V, class U, class Put>
   });
 }
 
+// Writes the rows whose columns are given; the first `count` of them, if that is.
 template <class T, class U>
-[[gnu::always_inline]] inline void pack_columns(const Vec<T>* columns, int width, U* out) {
+[[gnu::always_inline]] inline void pack_columns(const Vec<T>* columns, int width, U* out,
+                                                auto... count) {
   constexpr int kLanes = Vec<T>::kLanes;
   with_constant<kMostPacked<Vec<T>>>(width, [&](auto constant) {
     constexpr int kWidth = decltype(constant)::value;
     LF_UNROLL
     for (int at = 0; at < kWidth * kLanes; at += kLanes) {
+      if (((at >= count * kWidth) || ...)) break;
       const auto cell = lane_indices<T>() + at;
       prefetch_ahead<1>(out + at);
-      store_rounded(pick<kWidth>(columns, cell % kWidth * kLanes + cell / kWidth), out + at);
+      store_rounded(pick<kWidth>(columns, cell % kWidth * kLanes + cell / kWidth), out + at,
+                    static_cast<int>(least(kLanes, count * kWidth - at))...);
     }
   });
 }

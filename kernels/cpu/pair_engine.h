@@ -24,6 +24,7 @@ class PairEngine {
       : context_(context),
         handed_(handed ? *handed : HandedPulls<T>()),
         problem_(problem),
+        mirrored_(options.mirrored && problem.n > 2 * Tile<T>::kHeight),
         threshold_(redo_threshold<T>(blocked_sum_error<T>(problem.dim, kGemmRun), options.strict)),
         threads_(
             useful_threads(context, problem.batch * pair_work(problem.n, problem.m, problem.dim))),
@@ -189,22 +190,35 @@ class PairEngine {
     for (tile.first_row = rows.begin; tile.first_row < rows.end; tile.first_row += tile.rows) {
       tile.rows = least(Tile<T>::kHeight, rows.end - tile.first_row);
       operands_.approach_rows(tile.batch, {tile.first_row, tile.first_row + tile.rows});
-      for (tile.first_column = columns.begin; tile.first_column < columns.end;
-           tile.first_column += tile.columns) {
-        tile.columns = least(Tile<T>::kWidth, columns.end - tile.first_column);
-        tile.starts_rows = tile.first_column == columns.begin;
-        tile.starts_columns = tile.first_row == rows.begin && strip_.begin == 0;
-        operands_.approach_columns(tile.batch,
-                                   {tile.first_column, tile.first_column + tile.columns});
-        if constexpr (!std::is_same_v<Job, HandedJob<T>>) load_products(tile);
-        finish_tile(tile, job);
+      tile.starts_rows = true;
+      tile.starts_columns = tile.first_row == rows.begin && strip_.begin == 0;
+      if (!mirrored_) {
+        walk_columns(tile, columns, job);
+        continue;
       }
+      // Each row meets the half of the points that follow it, round the end.
+      const int64_t first = tile.first_row / Vec<T>::kLanes * Vec<T>::kLanes;
+      const int64_t end = tile.first_row + tile.rows + problem_.m / 2;
+      walk_columns(tile, {columns.begin, least(columns.end, least(first, end - problem_.m))}, job);
+      walk_columns(tile, {most(columns.begin, first), least(columns.end, end)}, job);
+    }
+  }
+
+  template <class Job>
+  void walk_columns(Tile<T>& tile, Range columns, const Job& job) const {
+    for (tile.first_column = columns.begin; tile.first_column < columns.end;
+         tile.first_column += tile.columns, tile.starts_rows = false) {
+      tile.columns = least(Tile<T>::kWidth, columns.end - tile.first_column);
+      operands_.approach_columns(tile.batch, {tile.first_column, tile.first_column + tile.columns});
+      if constexpr (!std::is_same_v<Job, HandedJob<T>>) load_products(tile);
+      finish_tile(tile, job);
     }
   }
 
   Context& context_;
   const HandedPulls<T> handed_;
   const PairProblem<T> problem_;
+  const bool mirrored_;
   const T threshold_;
   const int64_t threads_;
   Range strip_;  // the rows that a sweep covers

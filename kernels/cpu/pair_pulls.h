@@ -32,25 +32,40 @@ struct PullSums {
   }
 };
 
+// Row i of the tile's part of an upstream matrix, filled out to whole vectors with zeros.
+template <class T>
+void read_upstream(const Tile<T>& tile, int64_t i, const Source& matrix, T* to) {
+  using V = Vec<T>;
+  with_format<T, kConvertsHalves>(matrix.data, matrix.format, [&](const auto* data) {
+    data += offset_of(matrix, tile.batch, tile.first_row + i) + tile.first_column;
+    for_each_vector<V>(tile.columns,
+                       [=, ahead = 2 * matrix.inner_stride](int64_t j, auto... lanes) {
+                         // A tile's rows are too short for the hardware's prefetcher.
+                         __builtin_prefetch(data + ahead + j);
+                         load_stored<V>(data + j, lanes...).store(to + j);
+                       });
+  });
+}
+
 // Products to pulls, in place. Returns whether any entry had to be redone.
 template <class T, bool WantsCurvature>
 [[gnu::flatten]] bool to_pulls(Tile<T>& tile, int64_t i, const AngleWeights<T>& weights,
                                PullSums<T, WantsCurvature>& sums) {
   using V = Vec<T>;
-  const T* upstream = row_at(weights.upstream, tile.batch, tile.first_row + i) + tile.first_column;
+  alignas(64) T upstream[Tile<T>::kWidth];
+  read_upstream(tile, i, weights.upstream, upstream);
   const Polar<V> x = tile.x_polar(i);
   const auto y_polars = tile.y_polars();
   unsigned any_redone = 0;
-  for_each_vector<V>(tile.columns, [&](int64_t j, auto... lanes) {
+  for (int64_t j = 0; j < tile.columns; j += V::kLanes) {
     const Polar<V> y = y_polars(j);
     const AngleTerms<V> terms = tile.angle_terms(i, j, x, y);
-    const Pull<V> entry =
-        weights.pull(tile.curv, x, y, terms, lanes_of<T>(tile.flipped[j / V::kLanes]),
-                     V::load(upstream + j, lanes...));
+    const Pull<V> entry = weights.pull(
+        tile.curv, x, y, terms, lanes_of<T>(tile.flipped[j / V::kLanes]), V::load(upstream + j));
     entry.pull.store(tile.row(i) + j);
     sums.add(j, entry);
     any_redone |= tile.redone[j / V::kLanes];
-  });
+  }
   return any_redone != 0;
 }
 
@@ -63,7 +78,7 @@ template <class T, bool WantsCurvature, class Weights>
   alignas(64) T entry_weights[Tile<T>::kWidth];
   T* const entries = tile.row(i);
   const int64_t columns = tile.columns;
-  const int64_t first_column = tile.first_column;
+
   const Curvature<T> curv = tile.curv;
   constexpr bool kIsDistance = Weights::kValue == PairValue::kDistance;
   constexpr bool kNeedsDistance = kIsDistance && WantsCurvature;
@@ -81,12 +96,16 @@ template <class T, bool WantsCurvature, class Weights>
     V(0).store(distances + (columns - 1) / V::kLanes * V::kLanes);
     tile.to_distances(entries, sinh_lengths, distances);
   }
-  const auto row = weights.row(tile.batch, tile.first_row + i, curv);
-  for_each_vector<V>(columns, [&](int64_t j, auto... lanes) {
-    const Cursor<T, decltype(lanes)...> cursor(first_column + j, lanes...);
-    const V growth = curv.growth(V::load(entries + j), sinh_length_at(j));
-    cursor.or_past_end(row.weight(cursor, growth), 0).store(entry_weights + j);
-  });
+  if constexpr (requires { weights.upstream; }) {
+    read_upstream(tile, i, weights.upstream, entry_weights);
+  } else {
+    const auto row = weights.row(tile.batch, tile.first_row + i, curv);
+    for_each_vector<V>(columns, [&](int64_t j, auto... lanes) {
+      const Cursor<T, decltype(lanes)...> cursor(tile.first_column + j, lanes...);
+      const V growth = curv.growth(V::load(entries + j), sinh_length_at(j));
+      cursor.or_past_end(row.weight(cursor, growth), 0).store(entry_weights + j);
+    });
+  }
 
   const Polar<V> x = tile.x_polar(i);
   const auto y = tile.y_polars();

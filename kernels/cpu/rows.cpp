@@ -24,7 +24,7 @@ struct Block {
   int count;
   Frame<V, Pass::kRows> frame;
   V sums[Pass::kSums + 1];
-  V upstream;  // the scalar, or the time entry
+  V upstream[kMaxResults];  // the scalar, or the time entry
   V weights[kMaxRows][Pass::kElements];
   RowOutput<V> outputs[kMaxRows];
   int output_count;
@@ -49,13 +49,13 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
       problem.outer * problem.inner * problem.dim * Pass::kElements * int64_t{sizeof(T)};
   RowInputs<Pass::kElements> inputs{{}, problem.dim, kCombines, reach_of(bytes)};
   for (int k = 0; k < Pass::kElements; ++k)
-    inputs.rows[k] = k < Op::kRows ? problem.rows[k] : grads.upstream;
+    inputs.rows[k] = k < Op::kRows ? problem.rows[k] : grads.upstream[k - Op::kRows];
   const int64_t height = Rows::height(inputs);
   const int together = Rows::together(inputs);
   const bool by_columns = inputs.by_columns();
   const bool reads_upstream =
-      Backward && grads.upstream.data &&
-      (!Pass::kUpstream || time_columns(Op::kOutput, problem.space_only) > 0);
+      Backward && grads.upstream[0].data &&
+      (Pass::kUpstreams == 0 || time_columns(Op::kOutput, problem.space_only) > 0);
 
   Rows rows[Rows::kTogether];
   Block<T, Pass> blocks[Rows::kTogether];
@@ -63,7 +63,8 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
     block.frame.curv = positive_value(problem.curv);
     block.frame.param = problem.param.constant;
     for (V& time : block.frame.time) time = 0;
-    block.upstream = grads.of_mean.total ? share_of_mean(problem, grads) : 0;
+    for (V& upstream : block.upstream)
+      upstream = grads.of_mean.total ? share_of_mean(problem, grads) : 0;
   }
 
   Places places{range.begin / problem.inner, range.begin % problem.inner, problem.inner, 0};
@@ -87,7 +88,9 @@ void walk(const RowProblem<T>& problem, const RowGradients<T>& grads, Range rang
         if (Op::input(k) == Kind::kAmbient)
           block.frame.time[k] = one_per_row<T>(problem.rows[k], places, -1);
       }
-      if (reads_upstream) block.upstream = one_per_row<T>(grads.upstream, places, -Pass::kUpstream);
+      for (int k = 0; reads_upstream && k < Op::kResults; ++k)
+        block.upstream[k] =
+            one_per_row<T>(grads.upstream[k], places, Pass::kUpstreams > 0 ? -1 : 0);
       if (Op::kHasParam && problem.param.data)
         block.frame.param = one_per_row<T>(as_source(problem.param), places, 0);
     }
@@ -180,7 +183,7 @@ void rows(Context& context, const RowProblem<T>& problem, Destination out) {
 template <class T>
 void rows_backward(const RowProblem<T>& problem, const RowGradients<T>& grads, Range range) {
   run_op<true>(problem, grads, range, [&]<class Op>(Op, auto* blocks, int count) {
-    if constexpr (Op::kResults == 1) differentiate<Op>(problem, grads, range.begin, blocks, count);
+    differentiate<Op>(problem, grads, range.begin, blocks, count);
   });
 }
 

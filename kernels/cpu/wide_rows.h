@@ -53,7 +53,7 @@ class WideRows {
       inputs.reach == Reach::kL2 ? row_dots<false>(own) : row_dots<true>(own);
     }
     V anchor_dots[kRows];
-    for (int k = 0; k < kRows; ++k) anchor_dots[k] = dots[gram_index(0, k)];
+    for (int k = 0; k < kRows; ++k) anchor_dots[k] = dots[Pass::dot_index(0, k)];
     const V* shift = find_shifts(anchor_dots);
     if constexpr (Pass::kSums > 0) {
       const unsigned cancelled = derive_dots(dots, shift, sums) & ((1U << places.count) - 1);
@@ -217,17 +217,17 @@ class WideRows {
   [[gnu::noinline, gnu::flatten]] static unsigned derive_dots(const V* row_dots, const V* shift,
                                                               V* dots) {
     const auto shift_of = [&](int k) { return k < kRows ? shift[k] : V(0); };
-    const auto raw = [&](int k, int l) { return row_dots[gram_index(k, l)]; };
+    const auto raw = [&](int k, int l) { return row_dots[Pass::dot_index(k, l)]; };
     auto cancelled = V(0) < V(0);
     LF_UNROLL
     for (int l = 1; l < kElements; ++l) {
       const V with_anchor = raw(0, l) - shift_of(l) * raw(0, 0);
-      dots[gram_index(0, l) - 1] = with_anchor;
+      dots[Pass::dot_index(0, l) - 1] = with_anchor;
       LF_UNROLL
       for (int k = 1; k < kRows; ++k) {
         if (k > l) continue;
         const V product = raw(k, l) - shift_of(l) * raw(0, k) - shift[k] * with_anchor;
-        dots[gram_index(k, l) - 1] = product;
+        dots[Pass::dot_index(k, l) - 1] = product;
         if (k == l)
           cancelled = cancelled | !(3 * product > raw(k, k) + shift[k] * shift[k] * raw(0, 0));
       }

@@ -1,7 +1,9 @@
 // From a thread's product to its gap on the GPU, redone from the rows where it has cancelled.
 #pragma once
 
+#include "kernels/cuda/halves.cuh"
 #include "kernels/cuda/pair_operands.cuh"
+#include "kernels/pair/jobs.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -12,6 +14,9 @@ template <class T>
 struct ColumnCursor {
   int64_t column;
   __device__ T load(const T* row) const { return row[column]; }
+  __device__ T load(StoredRow row) const {
+    return Cells<T, kSingle<T>>({{row.data}, row.format}, 0)[column];
+  }
   __device__ bool is(int64_t index) const { return index == column; }
 };
 

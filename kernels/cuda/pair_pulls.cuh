@@ -143,8 +143,9 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile,
   T of_column = 0;
   T tile_bend = 0;
   tile.for_each_product([&](TileEntry<T>& entry, const PairTerms<T>& pair, T product) {
-    const T weight =
-        entry.valid ? row_at(job.weights.upstream, tile.batch, entry.row)[entry.column] : T(0);
+    const T weight = entry.valid ? ColumnCursor<T>{entry.column}.load(
+                                       stored_row<T>(job.weights.upstream, tile.batch, entry.row))
+                                 : T(0);
     const AngleTerms<T> terms = tile.entries().angle_terms(entry, pair, product);
     const bool flipped = entry.redone && terms.flipped();
     const Pull<T> pull = job.weights.pull(tile.curv, entry.x, entry.y, terms, flipped, weight);

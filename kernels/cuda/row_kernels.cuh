@@ -52,10 +52,10 @@ struct RowGroup {
   T held[kItems][kElements];
   Frame<T, kRows> frame;
   T sums[Pass::kSums + 1];
-  T upstream;  // the scalar, or the time entry
+  T upstream[Op::kResults];  // the scalar, or the time entry
 
   // Runs the first two passes.
-  __device__ __forceinline__ RowGroup(const RowProblem<T>& problem, const Source& incoming,
+  __device__ __forceinline__ RowGroup(const RowProblem<T>& problem, const Source* incoming,
                                       int group_width)
       : width(group_width),
         lane(thread_index() & (width - 1)),
@@ -71,7 +71,7 @@ struct RowGroup {
 
     LF_UNROLL
     for (int k = 0; k < kElements; ++k) {
-      const Source& rows = k < kRows ? problem.rows[k] : incoming;
+      const Source& rows = k < kRows ? problem.rows[k] : incoming[k - kRows];
       source[k] = {rows, offset_of(rows, outer, inner) + first};
     }
     // Every load is issued before the first is converted.
@@ -90,11 +90,16 @@ struct RowGroup {
     }
     frame.curv = positive_value(problem.curv);
     frame.param = Op::kHasParam ? value_at(problem.param, outer, inner) : T(0);
-    upstream = 0;
-    if constexpr (Pass::kUpstream) {
-      if (time_columns(Op::kOutput, problem.space_only) > 0) upstream = source[kRows][-1 - first];
-    } else if (Backward && incoming.data) {
-      upstream = Cells<T, Halves>(incoming, offset_of(incoming, outer, inner))[0];
+    LF_UNROLL
+    for (int k = 0; k < Op::kResults; ++k) {
+      upstream[k] = 0;
+      if constexpr (Pass::kUpstreams > 0) {
+        if (time_columns(Op::kOutput, problem.space_only) > 0)
+          upstream[k] = source[kRows + k][-1 - first];
+      } else if constexpr (Backward) {
+        if (incoming->data)
+          upstream[k] = Cells<T, Halves>(*incoming, offset_of(*incoming, outer, inner))[0];
+      }
     }
 
     T dots[kRows] = {};
@@ -196,7 +201,7 @@ struct RowGroup {
 template <class Op, class T, bool LongRows, bool Halves>
 __device__ __forceinline__ void apply_to_row(const RowProblem<T>& problem, int width,
                                              const Destination& out) {
-  const RowGroup<Op, T, LongRows, Halves, false> group(problem, {}, width);
+  const RowGroup<Op, T, LongRows, Halves, false> group(problem, nullptr, width);
   const auto result = Op::apply(group.frame);
   if constexpr (Op::kOutput == Kind::kScalar) {
     group.write_scalar(out, result);
@@ -221,16 +226,16 @@ __global__ void __launch_bounds__(kBlock, 1)
     row_backward(RowProblem<T> problem, int width, RowGradients<T> grads) {
   using Group = RowGroup<Op, T, LongRows, Halves, true>;
   using Grad = Adjoint<Op, T>;
-  const Group group(problem, grads.upstream, width);
-  const T upstream = Op::kOutput == Kind::kScalar && grads.of_mean.total
-                         ? share_of_mean(problem, grads)
-                         : group.upstream;
+  Group group(problem, grads.upstream, width);
+  if (Op::kOutput == Kind::kScalar && grads.of_mean.total)
+    group.upstream[0] = share_of_mean(problem, grads);
 
   Grad adjoint{};
   const int team = !LongRows && width < kDerivativeLanes ? width : kDerivativeLanes;
   for (int first = 0; first < Grad::kVariables; first += team) {
     T own;
-    adjoint.template differentiate<1>(group.frame, upstream, group.sums + Group::Pass::kGramSums,
+    adjoint.template differentiate<1>(group.frame, group.upstream,
+                                      group.sums + Group::Pass::kGramSums,
                                       first + (group.lane & (team - 1)), &own);
     LF_UNROLL
     for (int k = 0; k < Grad::kVariables; ++k) {

@@ -46,13 +46,9 @@ void rows(Context& context, const RowProblem<T>& problem, Destination out) {
 
 template <class T>
 void rows_backward(Context& context, const RowProblem<T>& problem, const RowGradients<T>& grads) {
-  launch_rows(context, problem, grads, is_half(grads.upstream) || any_half(grads.rows),
+  launch_rows(context, problem, grads, is_half(grads.upstream[0]) || any_half(grads.rows),
               []<class Op, class Long, class Halves>(Op, Long, Halves) {
-                if constexpr (Op::kResults == 1) {
-                  return &row_backward<Op, T, Long::value, Halves::value>;
-                } else {
-                  return nullptr;
-                }
+                return &row_backward<Op, T, Long::value, Halves::value>;
               });
 }
 

@@ -174,8 +174,8 @@ struct RowOp {
   }
 };
 
-// Two row-valued ops on the same inputs, in one forward pass. Their results are stacked along a new
-// first dimension, and each half is differentiated by its own op.
+// Two row-valued ops on the same inputs, in one pass each way. Their results are stacked along a
+// new first dimension.
 template <class First, class Second>
 struct Stacked : First {
   static constexpr int kResults = 2;

@@ -43,23 +43,29 @@ LF_FN void to_basis(N* elements, const N* shift) {
 }
 
 // The shape of pass 2: every entry of the Gram matrix but the first, then, in the backward pass of
-// a row-valued op, upstream's products with the basis. Upstream is element kRows.
-template <int Rows, bool Upstream>
+// a row-valued op, each upstream row's products with the basis. Those rows follow the inputs.
+template <int Rows, int Upstreams>
 struct PassShape {
   static constexpr int kRows = Rows;
-  static constexpr bool kUpstream = Upstream;
-  static constexpr int kElements = kRows + kUpstream;
+  static constexpr int kUpstreams = Upstreams;
+  static constexpr int kElements = kRows + kUpstreams;
   static constexpr int kGramSums = kRows * (kRows + 1) / 2 - 1;
-  static constexpr int kSums = kGramSums + (kUpstream ? kRows : 0);
+  static constexpr int kSums = kGramSums + kUpstreams * kRows;
+
+  // Where the product of input k with element l >= k lies, counting x·x.
+  static LF_FN constexpr int dot_index(int k, int l) {
+    return l < kRows ? gram_index(k, l) : kGramSums + 1 + (l - kRows) * kRows + k;
+  }
 
   template <class N>
   static LF_FN void accumulate(const N* basis, N* sums) {
     LF_UNROLL
     for (int l = 1; l < kElements; ++l) {
       LF_UNROLL
-      for (int k = 0; k <= l; ++k) {
-        const int at = gram_index(k, l) - 1;
-        if (at < kSums) sums[at] = fma(basis[k], basis[l], sums[at]);
+      for (int k = 0; k < kRows; ++k) {
+        if (k > l) continue;
+        const int at = dot_index(k, l) - 1;
+        sums[at] = fma(basis[k], basis[l], sums[at]);
       }
     }
   }
@@ -72,7 +78,8 @@ struct PassShape {
 };
 
 template <class Op, bool Backward>
-using SecondPass = PassShape<Op::kRows, Backward && Op::kOutput != Kind::kScalar>;
+using SecondPass =
+    PassShape<Op::kRows, Backward && Op::kOutput != Kind::kScalar ? Op::kResults : 0>;
 
 template <int Terms, class N>
 LF_FN N weighted_sum(const N* weights, const N* elements) {
@@ -86,6 +93,7 @@ LF_FN N weighted_sum(const N* weights, const N* elements) {
 template <class Op, class N>
 struct Adjoint {
   static constexpr int kRows = Op::kRows;
+  static constexpr int kResults = Op::kResults;
   static constexpr int kGram = Frame<N, kRows>::kGram;
 
   // The variables: the Gram matrix, curvature, the parameter, then the ambient rows' times.
@@ -99,14 +107,14 @@ struct Adjoint {
   static constexpr int kVariables = time_variable(kRows);
 
   N partial[kVariables];  // of upstream · result
-  N weight[kRows][kRows + 1];
+  N weight[kRows][kRows + kResults];
   N time[kRows];
-  N result[kRows];  // the forward weights
+  N result[kResults][kRows];  // the forward weights
 
-  // Writes the partials of variables first .. first + Count − 1 to `out`. `upstream` is the scalar
-  // or time entry of the incoming gradient, `upstream_dots` its products with the basis.
+  // Writes the partials of variables first .. first + Count − 1 to `out`. `upstream` has the scalar
+  // or time entry of each incoming gradient, `upstream_dots` their products with the basis.
   template <int Count>
-  LF_FN void differentiate(const Frame<N, kRows>& frame, const N& upstream, const N* upstream_dots,
+  LF_FN void differentiate(const Frame<N, kRows>& frame, const N* upstream, const N* upstream_dots,
                            int first, N* out) {
     using D = Dual<N, Count>;
     const auto variable = [first](const N& value, int index) {
@@ -126,20 +134,24 @@ struct Adjoint {
       if (Op::input(k) == Kind::kAmbient) dual.time[k] = variable(frame.time[k], time_variable(k));
     }
 
-    const auto value = Op::apply(dual);
-    LF_UNROLL
-    for (int v = 0; v < Count; ++v) {
-      if constexpr (Op::kOutput == Kind::kScalar) {
-        out[v] = upstream * value.partial[v];
-      } else {
-        out[v] = upstream * value.time.partial[v];
-        LF_UNROLL
-        for (int k = 0; k < kRows; ++k) {
-          out[v] = out[v] + upstream_dots[k] * value.space.weight[k].partial[v];
-          result[k] = value.space.weight[k].value;
+    const auto take = [&](const auto& value, int which) {
+      LF_UNROLL
+      for (int v = 0; v < Count; ++v) {
+        if constexpr (Op::kOutput == Kind::kScalar) {
+          out[v] = upstream[0] * value.partial[v];
+        } else {
+          const N of_time = upstream[which] * value.time.partial[v];
+          out[v] = which == 0 ? of_time : out[v] + of_time;
+          LF_UNROLL
+          for (int k = 0; k < kRows; ++k) {
+            out[v] = out[v] + upstream_dots[which * kRows + k] * value.space.weight[k].partial[v];
+            result[which][k] = value.space.weight[k].value;
+          }
         }
       }
-    }
+    };
+    take(Op::apply(dual), 0);
+    if constexpr (kResults == 2) take(Op::apply_second(dual), 1);
   }
 
   // Fills `weight` and `time` from `partial` and `result`.
@@ -148,14 +160,17 @@ struct Adjoint {
     for (int k = 0; k < kRows; ++k) {
       LF_UNROLL
       for (int l = 0; l < kRows; ++l) weight[k][l] = N(k == l ? 2 : 1) * partial[gram_index(k, l)];
-      weight[k][kRows] = Op::kOutput == Kind::kScalar ? N(0) : result[k];
+      LF_UNROLL
+      for (int r = 0; r < kResults; ++r)
+        weight[k][kRows + r] = Op::kOutput == Kind::kScalar ? N(0) : result[r][k];
       time[k] = Op::input(k) == Kind::kAmbient ? partial[time_variable(k)] : N(0);
     }
     // Moving x with the other rows held moves each p by −shift.
     LF_UNROLL
     for (int k = 1; k < kRows; ++k) {
       LF_UNROLL
-      for (int l = 0; l <= kRows; ++l) weight[0][l] = weight[0][l] - frame.shift[k] * weight[k][l];
+      for (int l = 0; l < kRows + kResults; ++l)
+        weight[0][l] = weight[0][l] - frame.shift[k] * weight[k][l];
     }
   }
 };

@@ -43,7 +43,7 @@ void pairwise(Context& context, const PairProblem<T>& problem, PairValue value, 
 
 template <class Engine, class T>
 void pairwise_backward(Context& context, const PairProblem<T>& problem, PairValue value,
-                       Strided<T> upstream, const PairGradients<T>& grads) {
+                       const Source& upstream, const PairGradients<T>& grads) {
   Engine engine(context, problem, {.backward = true, .strict = is_angle(value)});
   const auto pull = [&](const auto& weights) {
     const BendSums bends = engine.pull(weights, grads, [](int64_t, int64_t) {});
@@ -58,7 +58,8 @@ template <class Engine, class T>
 void select(Context& context, const PairProblem<T>& problem, int64_t k, bool largest, T* values,
             int64_t* indices) {
   // Every slot holds k candidates per row, and one thread merges them.
-  Engine engine(context, problem, {.max_row_slots = most(1, 512 / k)});
+  const bool mirrored = largest && k == 1 && problem.n == problem.m && problem.x == problem.y;
+  Engine engine(context, problem, {.max_row_slots = most(1, 512 / k), .mirrored = mirrored});
   const int64_t lines = problem.batch * problem.n;
   const int64_t slots = engine.row_slots;
   const SelectJob<T> job{k, largest, lines, allocate<Candidate<T>>(context, slots * lines * k),

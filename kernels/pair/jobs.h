@@ -20,6 +20,8 @@ struct PairOptions {
   bool strict = false;  // see redo_threshold
   Reuse reuse = Reuse::kNone;
   int64_t max_row_slots = INT64_MAX;
+  // x is y, and an entry may be left out if its mirror image is not.
+  bool mirrored = false;
 };
 
 // Writes every entry.
@@ -125,21 +127,34 @@ struct SoftminJob {
   T* target_growth;
 };
 
-// Backward jobs give ∂loss/∂value for each entry: `row` once per row, then its `weight`.
+struct StoredRow {
+  const void* data;
+  Format format;
+};
+
+template <class T>
+LF_FN StoredRow stored_row(const Source& matrix, int64_t batch, int64_t row) {
+  const int64_t size = matrix.format == Format::kNative ? sizeof(T) : 2;
+  return {static_cast<const char*>(matrix.data) + offset_of(matrix, batch, row) * size,
+          matrix.format};
+}
+
+// Backward jobs give ∂loss/∂value for each entry: `row` once per row, then its `weight`. This
+// one reads them from a matrix, which the CPU does a row at a time.
 template <class T, PairValue Value>
 struct MatrixWeights {
   static constexpr PairValue kValue = Value;
-  Strided<T> upstream;
+  Source upstream;
 
   struct Row {
-    const T* entries;
+    StoredRow entries;
     template <class Cursor, class N>
     LF_FN N weight(const Cursor& cursor, const N& /*growth*/) const {
       return cursor.load(entries);
     }
   };
   LF_FN Row row(int64_t batch, int64_t index, const Curvature<T>& /*curv*/) const {
-    return {row_at(upstream, batch, index)};
+    return {stored_row<T>(upstream, batch, index)};
   }
 };
 
@@ -240,7 +255,7 @@ LF_FN Pull<N> pull_of_angle(const Curvature<T>& curv, const Polar<N>& x, const P
 template <class T>
 struct AngleWeights {
   PairValue value;
-  Strided<T> upstream;
+  Source upstream;
 
   template <class N, class Flag>
   LF_FN Pull<N> pull(const Curvature<T>& curv, const Polar<N>& x, const Polar<N>& y,

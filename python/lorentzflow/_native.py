@@ -6,8 +6,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.overrides import has_torch_function, is_tensor_like
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import is_tensor_like
 
 from lorentzflow._build import BUILD  # isort: skip  (checks torch before the extension loads)
 from lorentzflow import _C
@@ -24,7 +24,7 @@ def call(
     op: str, tensors: tuple[Tensor, ...], scalars: tuple[Scalar, ...], settings: tuple[int, ...]
 ) -> Sequence[Tensor]:
     """Runs the op named ``op`` and returns its outputs."""
-    if not (is_compiling() or has_torch_function(tensors + scalars)):
+    if not is_dynamo_compiling():
         outputs = _C.call(op, tensors, scalars, settings)
         if outputs is not None:
             return outputs
@@ -55,13 +55,13 @@ def call(
 def call_terms(
     op: str, tensors: tuple[Tensor, ...], scalars: tuple[Scalar, ...], settings: tuple[int, ...]
 ) -> Sequence[Tensor]:
-    """Runs a loss of two terms, and returns their total and each of them."""
-    if not (is_compiling() or has_torch_function(tensors + scalars)):
+    """Runs an op whose result is a stack, such as a total and its terms, and returns each."""
+    if not is_dynamo_compiling():
         terms = _C.call_terms(op, tensors, scalars, settings)
         if terms is not None:
             return terms
-    losses = call(op, tensors, scalars, settings)[0]
-    return losses[0], losses[1], losses[2]
+    stack = call(op, tensors, scalars, settings)[0]
+    return [stack[index] for index in range(stack.size(0))]
 
 
 def _varies(value: float) -> bool:

@@ -25,7 +25,7 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
   const int64_t inner = dim < 16 ? 19 : 7;  // short rows have a path for full blocks
   const int time = time_columns(Op::kOutput, space_only);
   const int64_t width = Op::kOutput == Kind::kScalar ? 1 : dim + time;
-  const std::vector<T> upstream = random_rows<T>(kOuter * inner, width);
+  const std::vector<T> upstream = random_rows<T>(Op::kResults * kOuter * inner, width);
   const std::vector<T> params = random_rows<T>(inner, 1);
 
   RowProblem<T> problem{index, kOuter, inner, dim, space_only, {}, {{}, T(0.7)}, {{}, T(0.1)}};
@@ -42,8 +42,10 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
     kernels.rows(context, problem, {results.add(Op::kResults * kOuter * inner * width)});
-    if (Op::kResults > 1) return;
-    RowGradients<T> grads{{{upstream.data() + time, inner * width, width}}};
+    RowGradients<T> grads;
+    for (int k = 0; k < Op::kResults; ++k)
+      grads.upstream[k] = {
+          {upstream.data() + k * kOuter * inner * width + time, inner * width, width}};
     for (int k = 0; k < Op::kRows; ++k) {
       grads.rows[k].data =
           results.add(kOuter * inner * (dim + time_columns(Op::input(k), space_only)));
@@ -91,7 +93,7 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
     for (const PairValue value :
          {PairValue::kDistance, PairValue::kInner, PairValue::kAngle, PairValue::kScore}) {
       kernels.pairwise(context, problem, value, {results.add(batch * n * m)});
-      kernels.pairwise_backward(context, problem, value, {upstream.data(), n * m, m},
+      kernels.pairwise_backward(context, problem, value, {{upstream.data(), n * m, m}},
                                 gradients(false));
     }
     const int64_t k = least(m, 3);

@@ -1,6 +1,7 @@
 """compat.flow_matching under the real library's path and solver."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import lorentzflow as lf
 import reference as ref
 from lorentzflow import compat
 from samples import (
+    assert_gradients,
     assert_relative,
     assert_within,
     gradients,
@@ -17,6 +19,7 @@ from samples import (
     radius_of,
     tangent_norm,
 )
+from transforms import TRANSFORMS
 
 pytest.importorskip("flow_matching")
 
@@ -97,6 +100,39 @@ def test_the_fused_sample_has_the_librarys_fields_from_one_op():
     torch.testing.assert_close(vars(found), vars(wanted))
     ours = [e for e in profile.events() if e.name.startswith("lorentzflow::") and not e.cpu_parent]
     assert len(ours) == 1
+
+
+def fused_pair(x, y, t, k):
+    sample = FusedPath(SCHEDULERS["linear"], Lorentz(k)).sample(x, y, t)
+    return sample.x_t, sample.dx_t
+
+
+def reference_pair(x, y, t, k):
+    point = ref.geodesic(x, y, t[:, None], k)
+    return point, ref.logmap(point, y, k) - ref.logmap(point, x, k)
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("dim", [2, 9, 37, 600])
+def test_either_result_alone_has_a_gradient(row_backend, used, dim):
+    def of_used(pair, *inputs):
+        return torch.stack([pair(*inputs)[k] for k in used])
+
+    x, y = points(2, 35, dim, curv=CURV, dtype=torch.float64)
+    fused, reference = partial(row_backend, of_used, fused_pair), partial(of_used, reference_pair)
+    for dtype, bound in ((torch.float64, 1e-9), (torch.float32, 1e-4), (torch.bfloat16, 2**-7)):
+        inputs = [*(z.to(dtype) for z in (x, y, torch.rand(35))), torch.tensor(CURV).double()]
+        upstream = torch.rand(len(used), 35, dim + 1).to(dtype)
+        assert_gradients(fused, reference, inputs, bound, upstream)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda f: f.__name__)
+def test_the_fused_path_under_a_transform(transform):
+    def run(pair):
+        return transform(lambda *values: torch.stack(pair(*values, CURV)), inputs)
+
+    inputs = [*endpoints(4), torch.rand(4).double()]
+    torch.testing.assert_close(run(fused_pair), run(reference_pair), rtol=1e-7, atol=1e-7)
 
 
 def test_the_fused_path_takes_more_batch_dimensions(backend):

@@ -13,6 +13,7 @@ LAYOUTS = {
     "strided": lambda x: torch.cat([x, x], -1).chunk(2, -1)[0],
     "transposed": lambda x: x.mT.contiguous().mT,
     "every other": lambda x: torch.stack([x, x], -1)[..., 0],
+    "second dimension last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),
 }
 
 

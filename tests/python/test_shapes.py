@@ -365,3 +365,12 @@ def test_rounding_does_not_share_out_the_gradient_of_a_diameter(backend):
     result, (found,) = gradients(partial(backend, lf.diameter), [x])
     assert result.dtype == torch.bfloat16
     assert found.any(-1).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("op", [PAIR_OPS[0], *ANGLE_OPS], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_half_matrix_of_upstream_gradients(pair_backend, op, dtype):
+    inputs = [points(37, 9).to(dtype), points(275, 9).to(dtype), torch.tensor(0.7)]
+    shape = op.reference(*inputs).shape
+    upstream = LAYOUTS["inside wider rows"](torch.rand(shape).to(dtype))
+    assert_gradients(partial(pair_backend, op.fused), op.reference, inputs, 2**-7, upstream)

@@ -149,3 +149,17 @@ def test_a_rollout_in_parts(host_backend, threads, n, m, dim):
     wanted = ref.rollout(lambda x, t: f.expand_as(x), x, y, **options)
     assert found.steps.unique().numel() > 1
     torch.testing.assert_close(tuple(found), tuple(wanted))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5, 6])
+@pytest.mark.parametrize("count", [385, 701])
+def test_a_large_diameter_finds_its_pair_anywhere(threads, count):
+    x, far = points(count, 9, radius=1.0), lf.expmap0(torch.tensor([[2.0], [-2.0]]).expand(2, 9))
+    half = count // 2
+    for first in (0, 15, 191, 192, half, count - 1):
+        for step in (1, half - 1, half, half + 1, count - 1):
+            planted = x.index_copy(0, torch.tensor([first, (first + step) % count]), far)
+            with thread_count(threads):
+                assert_relative(lf.diameter(planted), ref.dist(*far), 1e-5)
+    with thread_count(threads):
+        assert_gradients(lf.diameter, ref.diameter, [planted])

@@ -190,3 +190,17 @@ def test_a_float_that_changes_does_not_recompile():
             torch.testing.assert_close(
                 compiled(x, y, 0.1 + attempt / 7), run(x, y, 0.1 + attempt / 7)
             )
+
+
+def test_a_torch_function_mode_sees_the_op():
+    seen = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = lf.expmap0(torch.ones(2, 3))
+    with Recorder():
+        lf.dist0(x)
+    assert seen == [torch.ops.lorentzflow.forward.default]

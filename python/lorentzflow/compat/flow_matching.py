@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorentzflow import geometry
-from lorentzflow._native import WITH_TIME, Scalar, call
+from lorentzflow._native import WITH_TIME, Scalar, call_terms
 from lorentzflow.compat._shared import make_tangent, missing_extra
 from lorentzflow.nn import Curvature
 
@@ -90,7 +90,7 @@ class GeodesicProbPath(path.GeodesicProbPath):  # type: ignore[misc]
         # On the linear schedule, skip a pass that would multiply the velocity by one.
         schedule = None if type(self.scheduler) is CondOTScheduler else self.scheduler(t)
         scalars = (self.manifold.curvature(), t if schedule is None else schedule.alpha_t)
-        x_t, dx_t = call("geodesic_with_velocity", (x_0, x_1), scalars, WITH_TIME)[0].unbind()
+        x_t, dx_t = call_terms("geodesic_with_velocity", (x_0, x_1), scalars, WITH_TIME)
         if schedule is not None:
             dx_t = dx_t * schedule.d_alpha_t
         return path.PathSample(x_1=x_1, x_0=x_0, t=t, x_t=x_t, dx_t=dx_t)

@@ -43,7 +43,7 @@ def is_guided(guidance: Scalar) -> bool:
 
 
 def _per_sample(name: str, value: Scalar) -> Scalar:
-    if not isinstance(value, Tensor) or value.dim() == 0:
+    if isinstance(value, float) or not isinstance(value, Tensor) or value.dim() == 0:
         return value
     shape = value.shape
     if value.numel() != shape[0]:
