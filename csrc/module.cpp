@@ -13,13 +13,13 @@ namespace {
 
 namespace py = pybind11;
 
+py::handle has_torch_function;  // set at import, and never released
+
 // A tensor whose class leaves torch's functions as they are.
 bool is_plain_tensor(PyObject* object) {
   if (THPVariable_CheckExact(object)) return true;
   if (!THPVariable_Check(object)) return false;
-  const py::object overrides =
-      py::module_::import("torch.overrides").attr("has_torch_function_unary");
-  return !overrides(py::handle(object)).cast<bool>();
+  return !has_torch_function(py::handle(object)).cast<bool>();
 }
 
 // call(op: str, tensors: tuple, scalars: tuple, settings: tuple) -> tuple of tensors, or None for
@@ -96,6 +96,10 @@ py::dict cpu_levels() {
 }  // namespace lf
 
 PYBIND11_MODULE(_C, module) {
+  lf::has_torch_function =
+      pybind11::object(
+          pybind11::module_::import("torch.overrides").attr("has_torch_function_unary"))
+          .release();
   const auto fast = [](const char* name, auto* function) {
     return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)),
                        METH_FASTCALL, nullptr};

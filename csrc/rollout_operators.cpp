@@ -78,7 +78,11 @@ class Rollout final : public Operator {
       if (moves_) {
         step.move.op = RowOps::index_of<EulerStep>();
         step.move.rows[0] = as_source(launch.strided<T>(last, grid, 1));
-        step.move.rows[1] = as_source(launch.strided<T>(arguments.tensor(kField), grid, 1));
+        // The GPU's fused step reads only the type that it computes in.
+        const at::Tensor& field = arguments.tensor(kField);
+        step.move.rows[1] = launch.backend.host_memory
+                                ? launch.source(field, grid, 1)
+                                : as_source(launch.strided<T>(field, grid, 1));
         step.move.param = launch.scalar<T>(kStep, grid);
         step.last_state = launch.contiguous<T>(last);
         step.last_scores = launch.contiguous<T>(arguments.tensor(kScores));

@@ -167,7 +167,7 @@ void reduced_loss_backward(Context& context, const LossBackward<T>& loss) {
     if (loss.before) rows_backward(context, loss.before->problem, loss.before->grads);
     for (const auto& part : scaled) {
       if (part.size > 0)
-        run_ranges(context, part.size, Vec<T>::kLanes, 1,
+        run_ranges(context, part.size, Vec<T>::kLanes, 2,
                    [&](Range range) { scale<T>(part, factor, range); });
     }
     if (loss.after) rows_backward(context, loss.after->problem, loss.after->grads);

@@ -101,6 +101,7 @@ class PairEngine {
         sweep(PullJob<T, Weights, false>{weights, x, y, handed_, bends.data});
       }
     }
+    if (handed_.used()) handed_.put_norms(operands_);
     if (grads.x && !x.finishes) operands_.write_gradient(operands_.x, x, grads.x, time);
     if (y.products && !y.finishes) operands_.write_gradient(operands_.y, y, grads.y, time);
     return bends;
@@ -129,7 +130,8 @@ class PairEngine {
       row_slots = across;
       column_slots = threads_ / across;
     }
-    return {options.backward, may_centre, options.reuse != Reuse::kPulls, row_slots == 1,
+    return {options.backward, may_centre,
+            options.reuse == Reuse::kPulls ? handed_.norms() : KnownNorms{}, row_slots == 1,
             column_slots == 1};
   }
 

@@ -22,12 +22,22 @@ void for_each_stored_row(const Tile<T>& tile, const Destination& out, const F& b
   });
 }
 
+// Short rows would each wait on a long chain of results, so this many take each step together.
+inline constexpr int kRowsTogether = 8;
+
 template <class T>
-void finish_tile(Tile<T>& tile, const StoreJob<T>& job) {
+[[gnu::flatten]] void finish_tile(Tile<T>& tile, const StoreJob<T> job) {
   using V = Vec<T>;
+  const bool distances = job.value == PairValue::kDistance;
+  const int64_t together = tile.columns <= 4 * V::kLanes ? kRowsTogether : 1;
+  alignas(64) T sinh_lengths[kRowsTogether][Tile<T>::kWidth];
   for_each_stored_row(tile, job.out, [&](int64_t i, auto* out) {
-    tile.to_gaps(i);
-    if (job.value == PairValue::kDistance) return tile.to_distances(tile.row(i), out);
+    const int64_t own = i & (together - 1);
+    const int64_t count = own == 0 ? least(together, tile.rows - i) : 0;
+    for (int64_t k = 0; k < count; ++k) tile.to_gaps(i + k);
+    for (int64_t k = 0; distances && k < count; ++k)
+      tile.to_sinh_lengths(tile.row(i + k), sinh_lengths[k]);
+    if (distances) return tile.to_distances(tile.row(i), sinh_lengths[own], out);
     for_each_vector<V>(tile.columns,
                        [out, curv = tile.curv, gaps = tile.row(i)](int64_t j, auto... lanes) {
                          store_rounded(curv.inner(V::load(gaps + j)), out + j, lanes...);
@@ -102,9 +112,6 @@ void finish_tile(Tile<T>& tile, const SelectJob<T> job) {
   }
 }
 
-// Short rows would each wait on a long chain of results, so this many take each step together.
-inline constexpr int kFoldedTogether = 8;
-
 // Turns `count` rows from `top` on into growths, and folds each into its softmin.
 template <class T>
 void fold_rows(Tile<T>& tile, const SoftminJob<T>& job, T sharpness, int64_t top, int count) {
@@ -112,7 +119,7 @@ void fold_rows(Tile<T>& tile, const SoftminJob<T>& job, T sharpness, int64_t top
   const Curvature<T> curv = tile.curv;
   const int64_t padded = round_up(tile.columns, V::kLanes);
   const int64_t first_state = tile.row_slot * tile.operands.x.lines + tile.x_line(top);
-  int64_t targets[kFoldedTogether];  // -1 if outside the tile
+  int64_t targets[kRowsTogether];  // -1 if outside the tile
   for (int k = 0; k < count; ++k) {
     const int64_t i = top + k;
     const int64_t target =
@@ -133,7 +140,7 @@ void fold_rows(Tile<T>& tile, const SoftminJob<T>& job, T sharpness, int64_t top
     for (int64_t j = tile.columns; j < padded; ++j) entries[j] = T(kSkipped);
   }
 
-  Softmin<T> states[kFoldedTogether];
+  Softmin<T> states[kRowsTogether];
   for (int k = 0; k < count; ++k) {
     V closest = kSkipped;
     for (int64_t j = 0; j < padded; j += V::kLanes)
@@ -146,7 +153,7 @@ void fold_rows(Tile<T>& tile, const SoftminJob<T>& job, T sharpness, int64_t top
       states[k].lower(least_growth, sharpness);
     }
   }
-  alignas(64) T excess[kFoldedTogether][Tile<T>::kWidth];
+  alignas(64) T excess[kRowsTogether][Tile<T>::kWidth];
   for (int k = 0; k < count; ++k) {
     const T* const entries = tile.row(top + k);
     const V nearest = states[k].nearest;
@@ -169,8 +176,8 @@ void finish_tile(Tile<T>& tile, const SoftminJob<T>& job) {
   using V = Vec<T>;
   const T sharpness = tile.curv.inverse_root / positive_value(job.contrast.temperature);
   const int64_t lines = tile.operands.x.lines;
-  for (int64_t top = 0; top < tile.rows; top += kFoldedTogether)
-    fold_rows(tile, job, sharpness, top, static_cast<int>(least(kFoldedTogether, tile.rows - top)));
+  for (int64_t top = 0; top < tile.rows; top += kRowsTogether)
+    fold_rows(tile, job, sharpness, top, static_cast<int>(least(kRowsTogether, tile.rows - top)));
   if (!job.contrast.symmetric) return;
 
   const int64_t first =

@@ -14,15 +14,32 @@ class HandedPulls {
         parts_(parts),
         pulls_(allocate<T>(context, problem.n * pitch_)),
         marks_(allocate<unsigned>(context, problem.n * pitch_ / kLanes)),
-        sums_(allocate<T>(context, parts * 2 * pitch_)) {}
+        sums_(allocate<T>(context, parts * 2 * pitch_)),
+        x_norms_(allocate<double>(context, problem.n)),
+        y_norms_(allocate<double>(context, problem.m)) {}
 
   bool used() const { return pulls_ != nullptr; }
 
-  // For an engine whose rows, or columns, start at `first`, a multiple of the lanes.
-  HandedPulls of_rows(int64_t part, int64_t first) const {
-    return from(first * pitch_, part * 2 * pitch_);
+  // For the engine of one part's rows. It hands on the norms of that part's `columns`.
+  HandedPulls of_rows(int64_t part, int64_t first, Range columns) const {
+    HandedPulls out = from(first * pitch_, part * 2 * pitch_);
+    out.x_norms_ += first;
+    out.columns_ = columns;
+    return out;
   }
-  HandedPulls of_columns(int64_t first) const { return from(first, first); }
+  // `first` is a multiple of the lanes.
+  HandedPulls of_columns(int64_t first) const {
+    HandedPulls out = from(first, first);
+    out.y_norms_ += first;
+    return out;
+  }
+
+  void put_norms(const PairOperands<T>& operands) const {
+    std::copy_n(operands.x.norm, operands.x.count, x_norms_);
+    std::copy(operands.y.norm + columns_.begin, operands.y.norm + columns_.end,
+              y_norms_ + columns_.begin);
+  }
+  KnownNorms norms() const { return {x_norms_, y_norms_}; }
 
   // One part's sums for the columns, cleared.
   LineSums<T> sums() const {
@@ -77,6 +94,9 @@ class HandedPulls {
   T* pulls_ = nullptr;
   unsigned* marks_ = nullptr;  // for each vector: the lanes redone, then those flipped
   T* sums_ = nullptr;          // (parts, angular and radial, pitch)
+  double* x_norms_ = nullptr;
+  double* y_norms_ = nullptr;
+  Range columns_ = {};
 };
 
 }  // namespace lf::inline LF_TARGET

@@ -1,6 +1,7 @@
 // The pair engine's passes over whole rows on the CPU: preparing them, and finishing gradients.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 
 #include "kernels/cpu/pair_centres.h"
@@ -21,10 +22,16 @@ struct Gathered {
   }
 };
 
+// Given to operands that are only pulled on, and so need nothing else of their rows.
+struct KnownNorms {
+  const double* x = nullptr;
+  const double* y = nullptr;
+};
+
 struct OperandOptions {
   bool backward;
   bool may_centre;
-  bool multiplies;  // x by y
+  KnownNorms known;
   // Whether a single worker has each row of x, and of y.
   bool owns_x;
   bool owns_y;
@@ -65,8 +72,8 @@ class PairOperands {
         y_z(problem.y),
         context_(context),
         batch_(problem.batch),
-        packed_pitch_(
-            thin || !options.multiplies ? 0 : round_up(packs_x ? problem.n : problem.m, kLanes)),
+        packed_pitch_(thin || options.known.x ? 0
+                                              : round_up(packs_x ? problem.n : problem.m, kLanes)),
         packed_(allocate<T>(context, batch_ * packed_pitch_ * dim)),
         zeros_(allocate<T>(context, stride)) {
     std::memset(zeros_, 0, stride * sizeof(T));
@@ -74,6 +81,8 @@ class PairOperands {
       deferred_ = packs_x ? &y : &x;
     // The backward products read whole vectors, and need zeros for an unusable row.
     const bool copies = centred() || (options.backward && dim < kLanes);
+    if (!copies && options.known.x && adopt(x, options.known.x) && adopt(y, options.known.y))
+      return;
     if (!prepare_all(copies, options.backward) && !copies && options.backward)
       prepare_all(true, true);
   }
@@ -126,6 +135,12 @@ class PairOperands {
 
  private:
   static constexpr int64_t kLine = 64 / sizeof(T);
+
+  // Returns whether every row is surely usable. One that is not has the origin's norm.
+  static bool adopt(const Side<T>& side, const double* norms) {
+    std::copy_n(norms, side.count, side.norm);
+    return std::count(norms, norms + side.count, 0.0) == 0;
+  }
 
   // Returns whether every row is usable.
   bool prepare_all(bool copies, bool backward) {

@@ -95,7 +95,9 @@ class Parts {
       Part<T> part = make_part(index, problem_.n);
       part.problem.n = part.lines.end - part.lines.begin;
       part.problem.x.data = row_at(problem_.x, 0, part.lines.begin);
-      if (handed_.used()) part.handed = handed_.of_rows(index, part.lines.begin);
+      if (handed_.used())
+        part.handed =
+            handed_.of_rows(index, part.lines.begin, lines_of_part<T>(problem_.m, count, index));
       body(part);
     });
   }

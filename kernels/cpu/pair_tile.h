@@ -132,12 +132,6 @@ struct Tile {
                     lanes...);
     });
   }
-  template <class U>
-  [[gnu::noinline]] void to_distances(const T* gaps, U* out) const {
-    alignas(64) T sinh_lengths[kWidth];
-    to_sinh_lengths(gaps, sinh_lengths);
-    to_distances(gaps, sinh_lengths, out);
-  }
 
   template <class F>
   void for_each_redone(const F& body) const {

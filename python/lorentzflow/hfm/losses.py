@@ -31,7 +31,7 @@ def _contrast_mask(
     """The gradients that the contrastive term takes, given what each of its sides depends on."""
     needed = gradient_mask(curv, temperature, *columns, *rows)
     of_rows, of_columns = divmod(needed >> 2, 1 << len(columns))
-    return (int(of_rows != 0) | int(of_columns != 0) << 1 | (needed & 3) << 2,)
+    return ((1 if of_rows else 0) | (2 if of_columns else 0) | (needed & 3) << 2,)
 
 
 def alignment_loss(
