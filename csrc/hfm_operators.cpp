@@ -136,10 +136,12 @@ class FlowLoss final : public TwoTermLoss {
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       TwoTerms<T> terms(launch, kernels, moved.size(1) - 1, 1);
       T* const curv = terms.begin_backward(upstream, grid.inner(), gradients);
-      // In the workspace, its rows would lie where another thread has just worked.
-      const at::Tensor scratch =
-          moves ? launch.empty(moved.sizes(), arguments.compute_type) : at::Tensor();
-      T* const of_moved = moves ? scratch.mutable_data_ptr<T>() : nullptr;
+      // The step's upstream lies where f's gradient will, which keeps a small loss within L2.
+      const Destination of_field = launch.row_gradient(gradients, kField, grid);
+      const bool in_place = of_field.data && of_field.format == Format::kNative;
+      T* const of_moved = in_place ? static_cast<T*>(of_field.data)
+                          : moves  ? terms.scratch_points(grid.inner())
+                                   : nullptr;
       const RowPassBackward<T> of_error = terms.row_term_backward(
           error(terms, moved), {of_moved}, launch.row_gradient(gradients, kNext, grid));
       RowPassBackward<T> of_move;
@@ -148,8 +150,7 @@ class FlowLoss final : public TwoTermLoss {
             move(launch, terms),
             {{as_source(terms.points(of_moved))},
              {},
-             {launch.row_gradient(gradients, kX, grid),
-              launch.row_gradient(gradients, kField, grid)},
+             {launch.row_gradient(gradients, kX, grid), of_field},
              curv,
              launch.gradient<T>(gradients, arguments.scalar_input(kStep), {grid.inner(), 1})}};
       }

@@ -110,8 +110,8 @@ class Launch final : public Context {
   std::optional<double> host_value(std::size_t scalar) const;
 
   c10::OptionalDeviceGuard guard_;
-  c10::SmallVector<at::Tensor, 4> kept_;
-  std::vector<c10::DataPtr> workspace_;
+  c10::SmallVector<at::Tensor, 8> kept_;
+  c10::SmallVector<c10::DataPtr, 2> workspace_;
   char* next_ = nullptr;
   std::size_t room_ = 0;
 };

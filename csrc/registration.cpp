@@ -33,6 +33,7 @@ Tensors as_backward(std::string_view op, at::TensorList inputs, at::ArrayRef<dou
 // The backward op returns only the gradients that are wanted.
 Tensors wanted_of(at::TensorList tensors, int64_t wanted) {
   Tensors out;
+  out.reserve(tensors.size());
   for (std::size_t k = 0; k < std::min<std::size_t>(tensors.size(), 63); ++k) {
     if ((wanted >> k & 1) != 0) out.push_back(tensors[k]);
   }
@@ -122,7 +123,9 @@ struct Fused : torch::autograd::Function<Fused> {
                             const Call& call, Tensors* outputs) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     *outputs = dispatch(call);
-    Tensors saved = inputs.vec();
+    Tensors saved;
+    saved.reserve(inputs.size() + outputs->size());
+    saved.assign(inputs.begin(), inputs.end());
     saved.insert(saved.end(), outputs->begin() + 1, outputs->end());
     context->set_materialize_grads(false);
     context->save_for_backward(std::move(saved));

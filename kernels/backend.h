@@ -92,9 +92,9 @@ template <class T>
 struct RowGradients {
   // For each result, in one format: at the first space component, or at the scalar.
   Source upstream[kMaxResults] = {};
-  Factor<T> of_mean = {};  // in its place, for the mean of a scalar result
-  Destination rows[kMaxRows] = {};
-  T* curv = nullptr;  // one per broadcast row
+  Factor<T> of_mean = {};           // in its place, for the mean of a scalar result
+  Destination rows[kMaxRows] = {};  // the last input's may take the place of upstream
+  T* curv = nullptr;                // one per broadcast row
   T* param = nullptr;
   Summed summed[kMaxRows] = {};  // only on a back end that `sums_broadcasts`
 };
