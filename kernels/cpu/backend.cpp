@@ -1,9 +1,7 @@
 // One SIMD level's table, with its pair engine and the small kernels around it.
-#include "kernels/cpu/halves.h"
-#include "kernels/cpu/pair_parts.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/pair_losses.h"
+#include "kernels/cpu/pair_ops.h"
 #include "kernels/math/rollout.h"
-#include "kernels/pair/driver.h"
 
 namespace lf::inline LF_TARGET {
 namespace {
@@ -39,62 +37,6 @@ void settle(const RolloutStep<T>& step, int64_t row) {
 }
 
 template <class T>
-void scale(const typename Scaling<T>::Part& part, Vec<T> factor, Range range) {
-  using V = Vec<T>;
-  if (range.begin == range.end) return;
-  const T* from = part.from + range.begin;
-  T* to = part.to + range.begin;
-  const auto write = [=, adds = part.adds](int64_t at, auto... lanes) {
-    const V before = adds ? V::load(to + at, lanes...) : V(0);
-    fma(factor, V::load(from + at, lanes...), before).store(to + at, lanes...);
-  };
-  for_each_vector<V>(range.end - range.begin, write);
-}
-
-// Where row `first` of a matrix of results starts.
-template <class T>
-Destination from_row(Destination out, int64_t first, int64_t width) {
-  with_format<T, kConvertsHalves>(out.data, out.format,
-                                  [&](auto* data) { out.data = data + first * width; });
-  return out;
-}
-
-template <class T>
-void pairwise_in_parts(Context& context, const PairProblem<T>& problem, PairValue value,
-                       Destination out) {
-  Parts<T> parts(context, problem);
-  if (parts.count == 1) return pairwise<PairEngine<T>>(context, problem, value, out);
-  parts.by_rows([&](Part<T>& part) {
-    pairwise<PartEngine<T>>(part, part.problem, value,
-                            from_row<T>(out, part.lines.begin, problem.m));
-  });
-}
-
-template <class T>
-void pairwise_backward_in_parts(Context& context, const PairProblem<T>& problem, PairValue value,
-                                const Source& upstream, const PairGradients<T>& grads) {
-  Parts<T> parts(context, problem, grads);
-  if (parts.count == 1)
-    return pairwise_backward<PairEngine<T>>(context, problem, value, upstream, grads);
-  parts.template with_gradients<0>([&](Part<T>& part, const PairGradients<T>& own, T* /*terms*/) {
-    Source given = upstream;
-    given.data = stored_row<T>(upstream, 0, part.lines.begin).data;
-    pairwise_backward<PartEngine<T>>(part, part.problem, value, given, own);
-  });
-}
-
-template <class T>
-void select_in_parts(Context& context, const PairProblem<T>& problem, int64_t k, bool largest,
-                     T* values, int64_t* indices) {
-  Parts<T> parts(context, problem);
-  if (parts.count == 1) return select<PairEngine<T>>(context, problem, k, largest, values, indices);
-  parts.by_rows([&](Part<T>& part) {
-    const int64_t first = part.lines.begin * k;
-    select<PartEngine<T>>(part, part.problem, k, largest, values + first, indices + first);
-  });
-}
-
-template <class T>
 constexpr Kernels<T> cpu_kernels() {
   Kernels<T> table = make_kernels<PairEngine<T>, T>();
   table.pairwise = pairwise_in_parts<T>;
@@ -113,77 +55,14 @@ void rollout_step(Context& context, const RolloutStep<T>& step) {
   if (Parts<T> parts(context, step.pairs); parts.count > 1) {
     return parts.by_rows([&](Part<T>& part) {
       rows(step.move, {step.state}, part.lines);
-      pairwise<PartEngine<T>>(part, part.problem, PairValue::kDistance,
-                              {step.scores + part.lines.begin * step.pairs.m});
+      pairwise_either_way<PartEngine<T>>(part, part.problem, PairValue::kDistance,
+                                         {step.scores + part.lines.begin * step.pairs.m});
       settle_all(part.lines);
     });
   }
   rows(context, step.move, {step.state});
-  pairwise<PairEngine<T>>(context, step.pairs, PairValue::kDistance, {step.scores});
+  pairwise_either_way<PairEngine<T>>(context, step.pairs, PairValue::kDistance, {step.scores});
   run_ranges(context, step.pairs.batch * step.pairs.n, 1, 2 * step.pairs.m + 100, settle_all);
-}
-
-template <class T>
-void reduced_loss(Context& context, std::span<const RowPass<T>> passes,
-                  const PairProblem<T>& problem, const Contrast<T>& options,
-                  const Reduced<T>& reduced, const PairGradients<T>& grads) {
-  // A column's softmax needs every row.
-  Parts<T> parts(context, problem, grads, !options.symmetric);
-  if (parts.count == 1) {
-    for (const RowPass<T>& pass : passes) rows(context, pass.problem, pass.out);
-    return reduce_lines<PairEngine<T>>(context, problem, options, reduced, grads);
-  }
-  int64_t counted = 0;
-  for (int64_t row = 0; row < problem.n; ++row) counted += target_of(options, row, row) >= 0;
-  enum Term { kLoss, kRowMean, kTotal, kTerms };
-  const auto sums = parts.template with_gradients<kTerms>(
-      [&](Part<T>& part, const PairGradients<T>& own, T* terms) {
-        for (const RowPass<T>& pass : passes) rows(pass.problem, pass.out, part.lines);
-        const int64_t first = part.lines.begin;
-        int64_t* const labels = allocate<int64_t>(part, part.problem.n);
-        for (int64_t k = 0; k < part.problem.n; ++k)
-          labels[k] = target_of(options, first + k, first + k);
-        reduce_lines<PartEngine<T>>(
-            part, part.problem,
-            Contrast<T>{labels, -1, options.temperature, options.label_smoothing},
-            {reduced.mean, terms + kLoss, reduced.row_terms ? reduced.row_terms + first : nullptr,
-             terms + kRowMean, terms + kTotal, reduced.loss_weight, reduced.row_weight, counted},
-            own);
-      });
-  *reduced.loss = T(sums[kLoss]);
-  if (!reduced.row_terms) return;
-  *reduced.row_mean = T(sums[kRowMean]);
-  *reduced.total = T(sums[kTotal]);
-}
-
-// Each thread takes the rows whose gradients it wrote in the forward pass.
-template <class T>
-void reduced_loss_backward(Context& context, const LossBackward<T>& loss) {
-  const auto& scaled = loss.scaling.parts;
-  const T factor = value_of(loss.scaling.factor);
-  const int64_t parts =
-      loss.n > 0 ? count_parts<T>(context, loss.n, loss.m, loss.dim, scaled[1].size > 0) : 1;
-  if (parts == 1) {
-    if (loss.before) rows_backward(context, loss.before->problem, loss.before->grads);
-    for (const auto& part : scaled) {
-      if (part.size > 0)
-        run_ranges(context, part.size, Vec<T>::kLanes, 2,
-                   [&](Range range) { scale<T>(part, factor, range); });
-    }
-    if (loss.after) rows_backward(context, loss.after->problem, loss.after->grads);
-    return;
-  }
-  run_tasks(context, parts, [&](int64_t index) {
-    const Range own = lines_of_part<T>(loss.n, parts, index);
-    if (loss.before) rows_backward(loss.before->problem, loss.before->grads, own);
-    for (int k = 0; k < kScaledParts; ++k) {
-      const int64_t count = k == 0 ? loss.n : k == 1 ? loss.m : 1;
-      const int64_t width = scaled[k].size / count;
-      const Range lines = lines_of_part<T>(count, parts, index);
-      scale<T>(scaled[k], factor, {lines.begin * width, lines.end * width});
-    }
-    if (loss.after) rows_backward(loss.after->problem, loss.after->grads, own);
-  });
 }
 
 template <class T>

@@ -156,6 +156,7 @@ TYPED_TEST(Backends, PairOps) {
     compare_pair_ops<TypeParam>(1, 2, 11, 70);
   }
   compare_pair_ops<TypeParam>(1, 35, 41, 333);  // in parts
+  compare_pair_ops<TypeParam>(1, 259, 3, 5);    // turned
 }
 
 template <class T>

@@ -163,3 +163,23 @@ def test_a_large_diameter_finds_its_pair_anywhere(threads, count):
                 assert_relative(lf.diameter(planted), ref.dist(*far), 1e-5)
     with thread_count(threads):
         assert_gradients(lf.diameter, ref.diameter, [planted])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("lead", "m", "dim"), [((1000,), 2, 40), ((900,), 5, 3), ((2, 270), 19, 33)]
+)
+def test_many_points_against_a_few(host_backend, threads, lead, m, dim):
+    x, y = points(*lead, dim), points(*lead[:-1], m, dim)
+    y[..., 0, :] = x[..., -1, :] + 1e-3 * x[..., 0, :]
+    for dtype, bound in ((torch.float64, 1e-9), (torch.float32, 1e-4), (torch.bfloat16, 2**-7)):
+        rows, curv = [x.to(dtype), y.to(dtype)], torch.tensor(0.7).double()
+        dense = torch.rand(*lead, m).to(dtype)
+        with thread_count(threads):
+            assert_relative(lf.pairwise_dist(*rows, curv), ref.pairwise_dist(*rows, curv), bound)
+            for upstream in (dense, dense[..., :1, :].expand_as(dense)):
+                assert_gradients(
+                    lf.pairwise_dist, ref.pairwise_dist, [*rows, curv], bound, upstream
+                )
+            alone = [partial(f, y=rows[1]) for f in (lf.pairwise_dist, ref.pairwise_dist)]
+            assert_gradients(*alone, rows[:1], bound, dense)

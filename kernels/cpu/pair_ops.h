@@ -1,0 +1,94 @@
+// How the CPU hands a matrix of entries, or a selection, to the pair engine: whole or in parts, and
+// either way round.
+#pragma once
+
+#include "kernels/cpu/pair_parts.h"
+#include "kernels/flow_backend.h"
+#include "kernels/pair/driver.h"
+
+namespace lf::inline LF_TARGET {
+
+// Against a few rows of y most lanes would be idle, so the two sides change places.
+template <class T>
+bool is_better_turned(const PairProblem<T>& p, PairValue value) {
+  constexpr int64_t kLanes = Vec<T>::kLanes;
+  return !is_angle(value) && p.m > 1 && p.m <= kLanes + kLanes / 4 && p.n >= 16 * kLanes;
+}
+
+template <class T>
+PairProblem<T> turned(const PairProblem<T>& p) {
+  return {p.batch, p.m, p.n, p.dim, p.y, p.x, p.curv};
+}
+
+// Writes the transpose of each matrix of a problem's entries.
+template <class T>
+void transpose(Context& context, const PairProblem<T>& p, Source from, void* to) {
+  from.element_stride = std::exchange(from.inner_stride, 1);
+  const auto repack = kSingle<T> ? kFlowBackend.f32.repack : kFlowBackend.f64.repack;
+  repack(context, {p.batch, p.m, p.n, from, to});
+}
+
+template <class Engine, class T>
+void pairwise_either_way(Context& context, const PairProblem<T>& p, PairValue value,
+                         Destination out) {
+  if (!is_better_turned(p, value)) return pairwise<Engine>(context, p, value, out);
+  T* const entries = allocate<T>(context, p.batch * p.n * p.m);
+  pairwise<Engine>(context, turned(p), value, {entries, out.format});
+  transpose(context, turned(p), {{entries, p.n * p.m, p.n}, out.format}, out.data);
+}
+
+template <class Engine, class T>
+void pairwise_backward_either_way(Context& context, const PairProblem<T>& p, PairValue value,
+                                  const Source& upstream, const PairGradients<T>& grads) {
+  if (!is_better_turned(p, value))
+    return pairwise_backward<Engine>(context, p, value, upstream, grads);
+  T* const entries = allocate<T>(context, p.batch * p.n * p.m);
+  transpose(context, p, upstream, entries);
+  pairwise_backward<Engine>(context, turned(p), value, {{entries, p.n * p.m, p.n}, upstream.format},
+                            {grads.space_only, grads.y, grads.x, grads.curv});
+}
+
+// Where row `first` of a matrix of results starts.
+template <class T>
+Destination from_row(Destination out, int64_t first, int64_t width) {
+  with_format<T, kConvertsHalves>(out.data, out.format,
+                                  [&](auto* data) { out.data = data + first * width; });
+  return out;
+}
+
+template <class T>
+void pairwise_in_parts(Context& context, const PairProblem<T>& problem, PairValue value,
+                       Destination out) {
+  Parts<T> parts(context, problem);
+  if (parts.count == 1) return pairwise_either_way<PairEngine<T>>(context, problem, value, out);
+  parts.by_rows([&](Part<T>& part) {
+    pairwise_either_way<PartEngine<T>>(part, part.problem, value,
+                                       from_row<T>(out, part.lines.begin, problem.m));
+  });
+}
+
+template <class T>
+void pairwise_backward_in_parts(Context& context, const PairProblem<T>& problem, PairValue value,
+                                const Source& upstream, const PairGradients<T>& grads) {
+  Parts<T> parts(context, problem, grads);
+  if (parts.count == 1)
+    return pairwise_backward_either_way<PairEngine<T>>(context, problem, value, upstream, grads);
+  parts.template with_gradients<0>([&](Part<T>& part, const PairGradients<T>& own, T* /*terms*/) {
+    Source given = upstream;
+    given.data = stored_row<T>(upstream, 0, part.lines.begin).data;
+    pairwise_backward_either_way<PartEngine<T>>(part, part.problem, value, given, own);
+  });
+}
+
+template <class T>
+void select_in_parts(Context& context, const PairProblem<T>& problem, int64_t k, bool largest,
+                     T* values, int64_t* indices) {
+  Parts<T> parts(context, problem);
+  if (parts.count == 1) return select<PairEngine<T>>(context, problem, k, largest, values, indices);
+  parts.by_rows([&](Part<T>& part) {
+    const int64_t first = part.lines.begin * k;
+    select<PartEngine<T>>(part, part.problem, k, largest, values + first, indices + first);
+  });
+}
+
+}  // namespace lf::inline LF_TARGET
