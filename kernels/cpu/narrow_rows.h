@@ -3,13 +3,27 @@
 #pragma once
 
 #include "kernels/cpu/packed_rows.h"
+#include "kernels/cursor.h"
 #include "kernels/math/row_steps.h"
 
 namespace lf::inline LF_TARGET {
 
 inline constexpr int kNarrowDim = 16;
+// Rows stored by columns need no transposing on the way in, so longer ones gain too.
+inline constexpr int kNarrowColumns = 64;
 
-template <class T, class Pass>
+// Whether each of the first `inputs` is stored by columns or broadcast, and not all are broadcast.
+template <class T>
+bool has_narrow_columns(const RowProblem<T>& problem, int inputs) {
+  bool by_columns = false;
+  for (const Source& rows : std::span(problem.rows, inputs)) {
+    if (rows.element_stride == 1 && rows.inner_stride != 0) return false;
+    by_columns |= rows.element_stride != 1;
+  }
+  return by_columns && problem.dim <= kNarrowColumns;
+}
+
+template <class T, class Pass, int MostDim>
 class NarrowRows {
   using V = Vec<Exact<T>>;
   static constexpr int kLanes = V::kLanes;
@@ -18,8 +32,10 @@ class NarrowRows {
  public:
   // Short rows leave a formula waiting on its own results, so several blocks go through each step
   // together.
-  static constexpr int kTogether = 4;
-  static int together(const RowInputs<kElements>& /*inputs*/) { return kTogether; }
+  static constexpr int kTogether = MostDim == kNarrowDim ? 4 : 2;
+  static int together(const RowInputs<kElements>& inputs) {
+    return MostDim > kNarrowDim && inputs.reach == Reach::kMemory ? 1 : kTogether;
+  }
   static int64_t height(const RowInputs<kElements>& /*inputs*/) { return kLanes; }
 
   // Passes 1 and 2: x·x, and the rest of the Gram matrix. `find_shifts` turns the anchor's products
@@ -30,19 +46,16 @@ class NarrowRows {
     dim_ = static_cast<int>(inputs.dim);
     count_ = places.count;
     for (int k = 0; k < kElements; ++k) gather(inputs.rows[k], places, k);
-    V anchor_dots[Pass::kRows] = {};
-    for (int at = 0; at < dim_; ++at) {
+    const auto anchor_dots = add_up<Pass::kRows>([](const V* rows, V* into) {
       LF_UNROLL
-      for (int k = 0; k < Pass::kRows; ++k)
-        anchor_dots[k] = fma(cells_[at][0], cells_[at][k], anchor_dots[k]);
-    }
-    const V* shift = find_shifts(anchor_dots);
+      for (int k = 0; k < Pass::kRows; ++k) into[k] = fma(rows[0], rows[k], into[k]);
+    });
+    const V* shift = find_shifts(anchor_dots.term);
     if constexpr (Pass::kSums > 0) {
-      V found[Pass::kSums] = {};
-      for (int at = 0; at < dim_; ++at) {
-        to_basis<Pass::kRows>(cells_[at], shift);
-        Pass::accumulate(cells_[at], found);
-      }
+      const auto found = add_up<Pass::kSums>([shift](V* rows, V* into) {
+        to_basis<Pass::kRows>(rows, shift);
+        Pass::accumulate(rows, into);
+      });
       LF_UNROLL
       for (int k = 0; k < Pass::kSums; ++k) sums[k] = found[k];
     }
@@ -52,7 +65,7 @@ class NarrowRows {
                                                int output_count) const {
     for (const RowOutput<V>* output = outputs; output < outputs + output_count; ++output) {
       const int width = dim_ + output->time_column;
-      V columns[kNarrowDim + 1];
+      V columns[MostDim + 1];
       columns[0] = output->time;
       for (int at = 0; at < dim_; ++at)
         columns[output->time_column + at] = weighted_sum<kElements>(output->weights, cells_[at]);
@@ -63,6 +76,20 @@ class NarrowRows {
   }
 
  private:
+  // Calls add(each component's cells, sums), in runs that keep the chain of roundings short.
+  template <int Count, class F>
+  [[gnu::always_inline]] Terms<V, Count> add_up(const F& add) {
+    const auto run = [&](int first) __attribute__((always_inline)) {
+      auto sums = Terms<V, Count>::zeros();
+      const int end = MostDim > kNarrowDim && first + kNarrowDim < dim_ ? first + kNarrowDim : dim_;
+      for (int at = first; at < end; ++at) add(cells_[at], sums.term);
+      return sums;
+    };
+    Terms<V, Count> sums = run(0);
+    for (int first = kNarrowDim; first < MostDim && first < dim_; first += kNarrowDim)
+      sums = sums + run(first);
+    return sums;
+  }
   [[gnu::noinline, gnu::flatten]] void gather(const Source& rows, const Places& places, int k) {
     const int dim = dim_;
     with_format<T, kConvertsHalves>(rows.data, rows.format, [&](const auto* data) {
@@ -110,7 +137,7 @@ class NarrowRows {
 
   int dim_;
   int count_;
-  V cells_[kNarrowDim][kElements];  // in the basis, after pass 2
+  V cells_[MostDim][kElements];  // in the basis, after pass 2
 };
 
 }  // namespace lf::inline LF_TARGET

@@ -156,11 +156,14 @@ template <bool Backward, class T, class F>
   RowOps::visit(problem.op, [&]<class Op>(Op op) {
     using Pass = SecondPass<Op, Backward>;
     const auto of_op = [&](auto* blocks, int count) { formula(op, blocks, count); };
-    if (problem.dim <= kNarrowDim) {
-      walk<NarrowRows<T, Pass>, Op, Backward>(problem, grads, range, of_op);
-    } else {
-      walk<WideRows<T, Pass>, Op, Backward>(problem, grads, range, of_op);
+    if (problem.dim <= kNarrowDim)
+      return walk<NarrowRows<T, Pass, kNarrowDim>, Op, Backward>(problem, grads, range, of_op);
+    if constexpr (Backward || Op::kOutput != Kind::kScalar) {
+      if (has_narrow_columns(problem, Op::kRows))
+        return walk<NarrowRows<T, Pass, kNarrowColumns>, Op, Backward>(problem, grads, range,
+                                                                       of_op);
     }
+    walk<WideRows<T, Pass>, Op, Backward>(problem, grads, range, of_op);
   });
 }
 

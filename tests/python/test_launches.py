@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorentzflow as lf
 import reference as ref
+from lorentzflow._native import WITH_TIME, call_terms
 from lorentzflow._stepping import Replay
 from op_table import ALL_OPS, HFM_OPS, ROW_OPS
 from samples import assert_gradients, assert_relative, gradients, points
@@ -31,6 +32,13 @@ def test_a_row_op_is_one_launch_each_way(emulated_backend, op):
     inputs = op.inputs((32,), 512)
     assert launches(lambda: op.fused(*inputs)) == 1
     assert launches(lambda: gradients(op.fused, inputs)) == 2
+
+
+def test_a_point_with_its_velocity_is_one_launch_each_way(emulated_backend):
+    def sample(x, y, t):
+        return sum(call_terms("geodesic_with_velocity", (x, y), (1.0, t), WITH_TIME))
+
+    assert launches(lambda: gradients(sample, [*points(2, 32, 512), torch.rand(32, 1)])) == 2
 
 
 def copies_of(run):

@@ -113,6 +113,21 @@ def test_angles(row_backend, dim, curv):
     assert_relative(found, ref.entailment_loss(x, y, curv), 1e-4, 1e-6)
 
 
+@pytest.mark.parametrize("dim", [17, 40, 64])
+def test_the_contract_holds_for_transposed_rows(host_backend, dim):
+    """At these widths, their sums are taken in another order."""
+
+    def by_columns(op, *inputs):
+        return op(*(x.mT.contiguous().mT if getattr(x, "ndim", 0) == 2 else x for x in inputs))
+
+    test_expmap_logmap_and_geodesic(by_columns, dim, 1.0)
+    test_other_maps(by_columns, dim)
+    for name in ("dist", "logmap", "transport"):
+        test_gradients_at_hard_cases(by_columns, name, dim)
+    for op in ROW_OPS:
+        test_values_and_gradients(by_columns, op, dim)
+
+
 @pytest.mark.parametrize("dim", [2, 33, 512])
 @pytest.mark.parametrize("name", ["dist", "sqdist", "expmap", "logmap", "geodesic", "transport"])
 def test_gradients_at_hard_cases(row_backend, name, dim):

@@ -235,7 +235,7 @@ def test_ties_go_to_the_lower_index(pair_backend):
     assert not values[:3].any()
 
 
-@pytest.mark.parametrize("dim", [2, 5, 16, 17, 130])
+@pytest.mark.parametrize("dim", [2, 5, 16, 65, 130])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(
     "op", [lf.logmap, lf.euler_step, lf.pairwise_dist], ids=lambda op: op.__name__
