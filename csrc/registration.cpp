@@ -158,6 +158,13 @@ struct Fused : torch::autograd::Function<Fused> {
   }
 };
 
+// What `unbind` returns could not be changed in place.
+Tensors taken_apart(const at::Tensor& stack) {
+  Tensors parts(stack.size(0));
+  for (std::size_t k = 0; k < parts.size(); ++k) parts[k] = stack[static_cast<int64_t>(k)];
+  return parts;
+}
+
 // For terms or a pair. Indexing a result would cost a node, and launches to gather its gradient.
 struct FusedTerms : torch::autograd::Function<FusedTerms> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming)
@@ -165,7 +172,7 @@ struct FusedTerms : torch::autograd::Function<FusedTerms> {
   static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList inputs,
                          const Call& call, Tensors* outputs) {
     const at::AutoDispatchBelowADInplaceOrView untracked_views;
-    return Fused::forward(context, inputs, call, outputs).unbind();
+    return taken_apart(Fused::forward(context, inputs, call, outputs));
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, Tensors upstream) {
@@ -179,6 +186,11 @@ struct FusedTerms : torch::autograd::Function<FusedTerms> {
     return Fused::backward(context, is_pair ? upstream : Tensors{at::stack(upstream)});
   }
 };
+
+Tensors record_terms(const Call& call) {
+  Tensors outputs;
+  return FusedTerms::apply(call.inputs, call, &outputs);
+}
 
 Tensors forward_autograd(const Call& call) {
   if (needs_composite(call.inputs)) return run_composite(call);
@@ -239,13 +251,9 @@ Tensors dispatch(const Call& call) {
 }
 
 Tensors dispatch_terms(const Call& call) {
-  Tensors outputs;
   if (!needs_composite(call.inputs) && records_gradient(call.inputs))
-    return FusedTerms::apply(call.inputs, call, &outputs);
-  // What `unbind` returns could not be changed in place.
-  const at::Tensor result = dispatch(call)[0];
-  for (int64_t k = 0; k < result.size(0); ++k) outputs.push_back(result[k]);
-  return outputs;
+    return with_autocast<record_terms>(call);
+  return taken_apart(dispatch(call)[0]);
 }
 
 TORCH_LIBRARY(lorentzflow, library) {

@@ -41,6 +41,11 @@ LF_FN void with_format(Void* data, Format format, const F& body) {
   body(static_cast<std::conditional_t<kReads, const T, T>*>(data));
 }
 
+template <class T>
+LF_FN int64_t bytes_of(Format format) {
+  return format == Format::kNative ? sizeof(T) : sizeof(Float16);
+}
+
 LF_FN int64_t offset_of(const Source& rows, int64_t outer, int64_t inner) {
   return outer * rows.outer_stride + inner * rows.inner_stride;
 }

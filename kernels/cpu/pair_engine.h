@@ -7,6 +7,9 @@
 
 namespace lf::inline LF_TARGET {
 
+// With fewer rows, a tile reaches every column anyway.
+inline constexpr int64_t kLeastMirrored = 2 * Tile<float>::kHeight + 1;
+
 // A row costs as much as a vector of entries, however few it has.
 inline int64_t pair_work(int64_t n, int64_t m, int64_t dim) {
   return most(n * m, 16 * most(n, m)) * (dim + 64) / 8;
@@ -24,7 +27,7 @@ class PairEngine {
       : context_(context),
         handed_(handed ? *handed : HandedPulls<T>()),
         problem_(problem),
-        mirrored_(options.mirrored && problem.n > 2 * Tile<T>::kHeight),
+        mirrored_(options.mirrored && problem.n >= kLeastMirrored),
         threshold_(redo_threshold<T>(blocked_sum_error<T>(problem.dim, kGemmRun), options.strict)),
         threads_(
             useful_threads(context, problem.batch * pair_work(problem.n, problem.m, problem.dim))),

@@ -20,6 +20,11 @@ PairProblem<T> turned(const PairProblem<T>& p) {
   return {p.batch, p.m, p.n, p.dim, p.y, p.x, p.curv};
 }
 
+template <class T>
+void* allocate_entries(Context& context, const PairProblem<T>& p, Format format) {
+  return allocate<char>(context, p.batch * p.n * p.m * bytes_of<T>(format));
+}
+
 // Writes the transpose of each matrix of a problem's entries.
 template <class T>
 void transpose(Context& context, const PairProblem<T>& p, Source from, void* to) {
@@ -32,7 +37,7 @@ template <class Engine, class T>
 void pairwise_either_way(Context& context, const PairProblem<T>& p, PairValue value,
                          Destination out) {
   if (!is_better_turned(p, value)) return pairwise<Engine>(context, p, value, out);
-  T* const entries = allocate<T>(context, p.batch * p.n * p.m);
+  void* const entries = allocate_entries(context, p, out.format);
   pairwise<Engine>(context, turned(p), value, {entries, out.format});
   transpose(context, turned(p), {{entries, p.n * p.m, p.n}, out.format}, out.data);
 }
@@ -42,7 +47,7 @@ void pairwise_backward_either_way(Context& context, const PairProblem<T>& p, Pai
                                   const Source& upstream, const PairGradients<T>& grads) {
   if (!is_better_turned(p, value))
     return pairwise_backward<Engine>(context, p, value, upstream, grads);
-  T* const entries = allocate<T>(context, p.batch * p.n * p.m);
+  void* const entries = allocate_entries(context, p, upstream.format);
   transpose(context, p, upstream, entries);
   pairwise_backward<Engine>(context, turned(p), value, {{entries, p.n * p.m, p.n}, upstream.format},
                             {grads.space_only, grads.y, grads.x, grads.curv});
@@ -80,11 +85,30 @@ void pairwise_backward_in_parts(Context& context, const PairProblem<T>& problem,
   });
 }
 
+// A pair that only one of its rows has met goes to both, so that tied pairs share a gradient
+// evenly.
+template <class T>
+void tell_partners(const PairProblem<T>& p, T* values, int64_t* indices) {
+  for (int64_t batch = 0; batch < p.batch; ++batch, values += p.n, indices += p.n) {
+    for (int64_t row = 0; row < p.n; ++row) {
+      const int64_t partner = indices[row];
+      if (!(values[partner] < values[row])) continue;
+      values[partner] = values[row];
+      indices[partner] = row;
+    }
+  }
+}
+
 template <class T>
 void select_in_parts(Context& context, const PairProblem<T>& problem, int64_t k, bool largest,
                      T* values, int64_t* indices) {
   Parts<T> parts(context, problem);
-  if (parts.count == 1) return select<PairEngine<T>>(context, problem, k, largest, values, indices);
+  if (parts.count == 1) {
+    select<PairEngine<T>>(context, problem, k, largest, values, indices);
+    if (is_mirrored(problem, k, largest) && problem.n >= kLeastMirrored)
+      tell_partners(problem, values, indices);
+    return;
+  }
   parts.by_rows([&](Part<T>& part) {
     const int64_t first = part.lines.begin * k;
     select<PartEngine<T>>(part, part.problem, k, largest, values + first, indices + first);

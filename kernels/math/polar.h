@@ -162,7 +162,9 @@ struct Curvature {
   // sinh(δ)/√κ, which is 1/(∂distance/∂gap).
   template <class N>
   LF_FN N sinh_length(const N& gap) const {
-    return choose(gap > N(T(1e17) / value), root * gap, sqrt(gap * (value * gap + 2)));
+    // Past this the 2 is lost to rounding, and the product could overflow.
+    return choose(gap > N(T(kSingle<T> ? 1e8 : 1e17) / value), root * gap,
+                  sqrt(gap * (value * gap + 2)));
   }
   // e^δ − 1
   template <class N>

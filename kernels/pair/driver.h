@@ -54,11 +54,16 @@ void pairwise_backward(Context& context, const PairProblem<T>& problem, PairValu
   if (is_angle(value)) pull(AngleWeights<T>{value, upstream});
 }
 
+template <class T>
+bool is_mirrored(const PairProblem<T>& problem, int64_t k, bool largest) {
+  return largest && k == 1 && problem.n == problem.m && problem.x == problem.y;
+}
+
 template <class Engine, class T>
 void select(Context& context, const PairProblem<T>& problem, int64_t k, bool largest, T* values,
             int64_t* indices) {
   // Every slot holds k candidates per row, and one thread merges them.
-  const bool mirrored = largest && k == 1 && problem.n == problem.m && problem.x == problem.y;
+  const bool mirrored = is_mirrored(problem, k, largest);
   Engine engine(context, problem, {.max_row_slots = most(1, 512 / k), .mirrored = mirrored});
   const int64_t lines = problem.batch * problem.n;
   const int64_t slots = engine.row_slots;

@@ -134,7 +134,7 @@ struct StoredRow {
 
 template <class T>
 LF_FN StoredRow stored_row(const Source& matrix, int64_t batch, int64_t row) {
-  const int64_t size = matrix.format == Format::kNative ? sizeof(T) : 2;
+  const int64_t size = bytes_of<T>(matrix.format);
   return {static_cast<const char*>(matrix.data) + offset_of(matrix, batch, row) * size,
           matrix.format};
 }

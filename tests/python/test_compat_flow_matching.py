@@ -135,6 +135,15 @@ def test_the_fused_path_under_a_transform(transform):
     torch.testing.assert_close(run(fused_pair), run(reference_pair), rtol=1e-7, atol=1e-7)
 
 
+def test_a_recorded_backward_pass_keeps_autocasts_float32(backend):
+    inputs = [backend.put(z.half()) for z in (*endpoints(4), torch.rand(4))]
+    k = torch.tensor(CURV, requires_grad=True)
+    with torch.autocast(backend.device, torch.float16):
+        loss = fused_pair(*inputs, k)[1].square().sum() * 65536
+    recorded = torch.autograd.grad(loss, k, create_graph=True)
+    torch.testing.assert_close(recorded, torch.autograd.grad(loss, k), rtol=1e-4, atol=0)
+
+
 def test_the_fused_path_takes_more_batch_dimensions(backend):
     x, y = endpoints(4, 3)
     t = torch.rand(4).double()

@@ -196,6 +196,14 @@ def test_finite_to_radius_20(pair_backend, dim):
     assert all(gradient.isfinite().all() for gradient in found)
 
 
+@pytest.mark.parametrize("curv", [1e-5, 1e-9])
+def test_far_apart_in_a_nearly_flat_space(pair_backend, curv):
+    x, y = ref.expmap0(19.7 / curv**0.5 * directions(2, 20, 8), curv).float()
+    inputs = [x, y, torch.tensor(curv)]
+    assert_relative(pair_backend(lf.pairwise_dist, *inputs), ref.pairwise_dist(*inputs), 1e-4)
+    assert_gradients(partial(pair_backend, lf.pairwise_dist), ref.pairwise_dist, inputs)
+
+
 def test_float64_is_near_its_own_precision(pair_backend):
     x, y, _ = (rows.double() for rows in hard_cases(33, 1.0, max_radius=6.0))
     wanted = ref.pairwise_dist(x, y)

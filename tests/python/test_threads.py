@@ -183,3 +183,9 @@ def test_many_points_against_a_few(host_backend, threads, lead, m, dim):
                 )
             alone = [partial(f, y=rows[1]) for f in (lf.pairwise_dist, ref.pairwise_dist)]
             assert_gradients(*alone, rows[:1], bound, dense)
+
+
+def test_tied_pairs_share_the_gradient_of_a_large_diameter():
+    x, ends = torch.zeros(1000, 3), [0, 1, 100, 700]
+    x[ends, 1:] = torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
+    assert_gradients(lf.diameter, ref.diameter, [x])
