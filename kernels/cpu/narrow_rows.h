@@ -90,6 +90,7 @@ class NarrowRows {
       sums = sums + run(first);
     return sums;
   }
+
   [[gnu::noinline, gnu::flatten]] void gather(const Source& rows, const Places& places, int k) {
     const int dim = dim_;
     with_format<T, kConvertsHalves>(rows.data, rows.format, [&](const auto* data) {

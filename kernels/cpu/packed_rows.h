@@ -41,7 +41,7 @@ template <class V, class U, class Put>
   });
 }
 
-// Writes the rows whose columns are given; the first `count` of them, if that is.
+// Writes the rows whose columns are given; with a `count`, only that many.
 template <class T, class U>
 [[gnu::always_inline]] inline void pack_columns(const Vec<T>* columns, int width, U* out,
                                                 auto... count) {

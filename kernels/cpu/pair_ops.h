@@ -53,22 +53,15 @@ void pairwise_backward_either_way(Context& context, const PairProblem<T>& p, Pai
                             {grads.space_only, grads.y, grads.x, grads.curv});
 }
 
-// Where row `first` of a matrix of results starts.
-template <class T>
-Destination from_row(Destination out, int64_t first, int64_t width) {
-  with_format<T, kConvertsHalves>(out.data, out.format,
-                                  [&](auto* data) { out.data = data + first * width; });
-  return out;
-}
-
 template <class T>
 void pairwise_in_parts(Context& context, const PairProblem<T>& problem, PairValue value,
                        Destination out) {
   Parts<T> parts(context, problem);
   if (parts.count == 1) return pairwise_either_way<PairEngine<T>>(context, problem, value, out);
   parts.by_rows([&](Part<T>& part) {
+    const int64_t skipped = part.lines.begin * problem.m * bytes_of<T>(out.format);
     pairwise_either_way<PartEngine<T>>(part, part.problem, value,
-                                       from_row<T>(out, part.lines.begin, problem.m));
+                                       {static_cast<char*>(out.data) + skipped, out.format});
   });
 }
 

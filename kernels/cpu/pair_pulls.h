@@ -78,7 +78,6 @@ template <class T, bool WantsCurvature, class Weights>
   alignas(64) T entry_weights[Tile<T>::kWidth];
   T* const entries = tile.row(i);
   const int64_t columns = tile.columns;
-
   const Curvature<T> curv = tile.curv;
   constexpr bool kIsDistance = Weights::kValue == PairValue::kDistance;
   constexpr bool kNeedsDistance = kIsDistance && WantsCurvature;

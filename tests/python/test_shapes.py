@@ -1,5 +1,6 @@
 """Broadcasting, strides, empty tensors, types, NaN and repeatability."""
 
+import itertools
 import math
 from functools import partial
 
@@ -235,10 +236,14 @@ def test_ties_go_to_the_lower_index(pair_backend):
     assert not values[:3].any()
 
 
-@pytest.mark.parametrize("dim", [2, 5, 16, 65, 130])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(
-    "op", [lf.logmap, lf.euler_step, lf.pairwise_dist], ids=lambda op: op.__name__
+    ("op", "dim"),
+    [
+        *itertools.product([lf.logmap, lf.euler_step, lf.pairwise_dist], [2, 5, 16, 65, 130]),
+        (lf.pairwise_dist, 17),  # from 17 to 64, row ops sum transposed rows in another order
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
 )
 def test_transposed_rows_give_the_same_bits(row_backend, op, dtype, dim):
     def run(x, y):
