@@ -7,7 +7,7 @@ endif()
 
 option(LF_CUDA "Build the CUDA kernels when nvcc and a CUDA torch are present" ON)
 option(LF_EXTENSION "Build the Python extension, which needs torch" ON)
-option(LF_TESTS "Build the emulator and the C++ tests" OFF)
+option(LF_TESTS "Build the GPU simulator and the C++ tests" OFF)
 option(LF_STRICT "Fail on a compiler warning or a register spill" OFF)
 set(LF_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/python/lorentzflow" CACHE PATH "Where the extension goes")
 
@@ -20,6 +20,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
@@ -90,19 +91,23 @@ if(LF_EXTENSION)
   find_package(OpenMP REQUIRED COMPONENTS CXX)
   execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/torch_paths.py"
                   OUTPUT_VARIABLE TORCH_INCLUDE_DIRS COMMAND_ERROR_IS_FATAL ANY)
-  list(POP_FRONT TORCH_INCLUDE_DIRS TORCH_DIR TORCH_VERSION TORCH_CUDA_VERSION TORCH_CXX11_ABI)
+  list(POP_FRONT TORCH_INCLUDE_DIRS TORCH_DIR TORCH_VERSION TORCH_CUDA_VERSION TORCH_CXX11_ABI
+       TORCH_NVIDIA_DIR)
   include(cmake/Cuda.cmake)
+
+  add_library(torch_libraries INTERFACE)
+  target_include_directories(torch_libraries SYSTEM INTERFACE ${TORCH_INCLUDE_DIRS})
+  target_compile_definitions(torch_libraries INTERFACE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+  target_link_directories(torch_libraries INTERFACE "${TORCH_DIR}/lib")
+  target_link_libraries(torch_libraries INTERFACE c10 torch_cpu torch_python)
 
   Python_add_library(_C MODULE WITH_SOABI
     csrc/arguments.cpp csrc/contrast_operators.cpp csrc/flow_arguments.cpp csrc/flow_operators.cpp
     csrc/hfm_operators.cpp csrc/host_memory.cpp csrc/launch.cpp csrc/module.cpp
     csrc/motion_operators.cpp csrc/operator.cpp csrc/pair_arguments.cpp csrc/pair_operators.cpp
     csrc/registration.cpp csrc/rollout_operators.cpp csrc/row_operators.cpp)
-  target_include_directories(_C SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
-  target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
-  target_link_directories(_C PRIVATE "${TORCH_DIR}/lib")
   # Without OpenMP, at::parallel_for silently runs on one thread.
-  target_link_libraries(_C PRIVATE ${cpu_kernels} OpenMP::OpenMP_CXX c10 torch_cpu torch_python)
+  target_link_libraries(_C PRIVATE ${cpu_kernels} OpenMP::OpenMP_CXX torch_libraries)
   # Importing torch first loads every library that the extension needs.
   set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${LF_PACKAGE_DIR}"
                                       SKIP_BUILD_RPATH ON)
@@ -111,7 +116,7 @@ if(LF_EXTENSION)
     message(STATUS "lorentzflow: building CUDA kernels for ${LF_CUDA_ARCHS}")
     add_backend(cuda_kernels cuda kernels/cuda/rows.cu kernels/cuda/backend.cu kernels/cuda/flow.cu
                 NAMESPACE gpu OPTIONS --extended-lambda --expt-relaxed-constexpr)
-    target_link_libraries(_C PRIVATE ${cuda_kernels} CUDA::cudart CUDA::cublas c10_cuda torch_cuda)
+    target_link_libraries(_C PRIVATE ${cuda_kernels} CUDA::cudart ${LF_CUBLAS} c10_cuda torch_cuda)
     set_source_files_properties(csrc/launch.cpp PROPERTIES COMPILE_DEFINITIONS LF_WITH_CUDA)
   else()
     message(WARNING "lorentzflow: building for the CPU only, because ${LF_CPU_ONLY_REASON}")

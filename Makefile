@@ -4,13 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.11.*
 BUILD ?= build/dev
 RESULTS ?= results
+# One test of the simulator uses its headers, and nothing uses its Python package.
+CUTLASS := nvidia-cutlass==4.2.*
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 QUOTED_TORCH := $(foreach word,$(TORCH),'$(word)')
-INSTALLED := $(VENV)/.installed-$(firstword $(shell echo $(QUOTED_TORCH) | cksum))
+INSTALLED := $(VENV)/.installed-$(firstword $(shell echo $(QUOTED_TORCH) '$(CUTLASS)' | cksum))
 CXX_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.cu')
 
-.PHONY: demo test build build-tests lint format bench gpu-check check-install clean
+.PHONY: demo test build build-tests lint format bench gpu-counts gpu-check check-install clean
 
 demo: build
 	python -m lorentzflow demo
@@ -34,6 +36,7 @@ $(INSTALLED): requirements-dev.txt
 	rm -f $(VENV)/.installed*
 	$(VENV)/bin/pip install -q $(QUOTED_TORCH)
 	$(VENV)/bin/pip install -q -r requirements-dev.txt
+	$(VENV)/bin/pip install -q --no-deps '$(CUTLASS)'
 	echo "$(CURDIR)/python" > "$$($(VENV)/bin/python -c \
 	  'import sysconfig; print(sysconfig.get_path("purelib"))')/lorentzflow.pth"
 	touch $@
@@ -53,6 +56,9 @@ format: $(INSTALLED)
 bench: build
 	python -m benchmarks --out $(RESULTS)
 
+gpu-counts: build-tests
+	PYTHONPATH=tests/simulator python -m benchmarks.counts --out $(RESULTS) $(GPU_COUNTS_ARGS)
+
 # For a GPU machine with no network: uses the Python and torch that are already there.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py --out $(RESULTS) $(GPU_CHECK_ARGS)
@@ -61,4 +67,4 @@ check-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh $(QUOTED_TORCH)
 
 clean:
-	rm -rf build python/lorentzflow/*.so python/lorentzflow/build_info.json tests/python/*.so
+	rm -rf build python/lorentzflow/*.so python/lorentzflow/build_info.json tests/simulator/*.so

@@ -1,5 +1,5 @@
 # Decides whether the CUDA kernels are built, and for which GPUs.
-# Sets LF_WITH_CUDA, and LF_CPU_ONLY_REASON when that is off.
+# Sets LF_WITH_CUDA and LF_CUBLAS, or LF_CPU_ONLY_REASON.
 
 set(LF_WITH_CUDA OFF)
 if(NOT LF_CUDA)
@@ -45,8 +45,10 @@ foreach(arch ${arch_list})
   set(number "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
   list(APPEND CMAKE_CUDA_ARCHITECTURES "${number}-real")
   list(APPEND archs "sm_${number}")
-  if(CMAKE_MATCH_3)
+  if(CMAKE_MATCH_3 OR LF_TESTS)
     list(APPEND CMAKE_CUDA_ARCHITECTURES "${number}-virtual")
+  endif()
+  if(CMAKE_MATCH_3)
     list(APPEND archs "compute_${number}")
   endif()
 endforeach()
@@ -55,5 +57,28 @@ endforeach()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
+if(LF_TESTS)  # the simulator reads each architecture's PTX out of the objects
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--no-compress>")
+endif()
+
+# A toolkit may be little more than nvcc. torch's own packages then have the libraries, and their
+# headers are searched last, so that nvcc keeps its own runtime's.
+set(LF_CUBLAS CUDA::cublas)
+foreach(header cublas_v2.h cusparse.h cusolverDn.h)
+  file(GLOB in_packages "${TORCH_NVIDIA_DIR}/*/include/${header}")
+  find_file(in_toolkit_${header} ${header} PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_CACHE)
+  if(in_toolkit_${header})
+    continue()
+  elseif(NOT in_packages)
+    message(FATAL_ERROR "${header} is neither in the toolkit of ${nvcc} nor under "
+                        "${TORCH_NVIDIA_DIR}. Install the toolkit's library headers.")
+  endif()
+  list(GET in_packages 0 found)
+  cmake_path(GET found PARENT_PATH folder)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=>-idirafter${folder}")
+  if(header STREQUAL cublas_v2.h)
+    file(GLOB LF_CUBLAS "${folder}/../lib/libcublas.so.*")
+  endif()
+endforeach()
 list(JOIN archs " " LF_CUDA_ARCHS)
 set(LF_WITH_CUDA ON)

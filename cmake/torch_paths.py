@@ -10,6 +10,7 @@ print(
     torch.__version__,
     torch.version.cuda or "none",
     int(torch.compiled_with_cxx11_abi()),
+    Path(torch.__file__).parents[1] / "nvidia",  # where pip puts the CUDA libraries that it needs
     *include_paths(),  # conda keeps the headers outside torch's folder
     sep=";",
     end="",

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <atomic>
 
@@ -23,15 +24,12 @@ std::atomic<bool> forces_composite{false};
 
 const Backend& backend_for(const Arguments& arguments) {
   if (arguments.device.is_cpu()) return cpu_backend();
-#ifdef LF_WITH_CUDA
-  return cuda_backend();
-#else
-  LF_REQUIRE(Error, arguments, false, arguments.name(0), " is on device ", arguments.device,
+  LF_REQUIRE(Error, arguments, gpu_backend(), arguments.name(0), " is on device ", arguments.device,
              ", but lorentzflow was built without CUDA kernels; `python -m lorentzflow info` says"
              " why. To rebuild it, put torch's release of nvcc on PATH and run: pip install"
              " --no-build-isolation --no-deps --no-cache-dir --force-reinstall <its source folder,"
              " sdist or git+ URL>. That needs cmake, ninja and setuptools>=77.");
-#endif
+  return *gpu_backend();
 }
 
 // The stride that walks dimensions [begin, end) of the grid as one.
@@ -66,6 +64,14 @@ at::Tensor without_repeats(at::Tensor tensor, int64_t trailing) {
 const Backend& cpu_backend() { return *chosen_cpu_backend.load(); }
 bool composite_forced() { return forces_composite; }
 
+const Backend* gpu_backend() {
+#ifdef LF_WITH_CUDA
+  return &cuda_backend();
+#else
+  return nullptr;
+#endif
+}
+
 void set_cpu_backend(const Backend* backend) {
   forces_composite = backend == nullptr;
   if (backend) chosen_cpu_backend = backend;
@@ -96,18 +102,26 @@ std::optional<double> Launch::host_value(std::size_t scalar) const {
   return tensor->item<double>();
 }
 
-void* Launch::allocate(std::size_t bytes) {
-  c10::Allocator* allocator = host_allocator();
+c10::Allocator* Launch::allocator() const {
 #ifdef LF_WITH_CUDA
-  if (arguments.device.is_cuda()) allocator = c10::cuda::CUDACachingAllocator::get();
+  if (arguments.device.is_cuda()) return c10::cuda::CUDACachingAllocator::get();
 #endif
+  return backend.host_memory ? host_allocator() : c10::GetCPUAllocator();
+}
+
+void* Launch::allocate(std::size_t bytes) {
   // A kernel asks for a dozen arrays, so the small ones are cut from one allocation.
   constexpr std::size_t kChunk = std::size_t{1} << 20;
   constexpr std::size_t kAlignment = 256;
-  if (bytes > kChunk / 2) return workspace_.emplace_back(allocator->allocate(bytes)).get();
+  bool apart = bytes > kChunk / 2;
+#ifdef LF_WITH_CUDA
+  // Caching is turned off to let compute-sanitizer see overruns, which a chunk would hide.
+  apart |= arguments.device.is_cuda() && !c10::cuda::CUDACachingAllocator::isEnabled();
+#endif
+  if (apart) return workspace_.emplace_back(allocator()->allocate(bytes)).get();
   bytes = (bytes / kAlignment + 1) * kAlignment;
   if (bytes > room_) {
-    next_ = static_cast<char*>(workspace_.emplace_back(allocator->allocate(kChunk)).get());
+    next_ = static_cast<char*>(workspace_.emplace_back(allocator()->allocate(kChunk)).get());
     room_ = kChunk;
   }
   room_ -= bytes;
@@ -118,8 +132,8 @@ at::Tensor Launch::empty(at::IntArrayRef sizes, at::ScalarType dtype) const {
   if (!arguments.device.is_cpu()) {
     return at::empty(sizes, at::device(arguments.device).dtype(dtype));
   }
-  return at::detail::empty_generic(sizes, host_allocator(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
+  return at::detail::empty_generic(sizes, allocator(), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   dtype, std::nullopt);
 }
 
 void Launch::require_addressable(at::IntArrayRef sizes) const {

@@ -11,9 +11,11 @@
 namespace lf {
 
 const Backend& cpu_backend();
-// For tests, which run each SIMD level and the emulator. Null sends every call to the composite.
+// For tests, which run each SIMD level and the simulator. Null sends every call to the composite.
 void set_cpu_backend(const Backend* backend);
 bool composite_forced();
+// Null in a build without CUDA kernels.
+const Backend* gpu_backend();
 
 // Leading dimensions, seen by a kernel as two: those before `split` and the rest.
 struct Grid {
@@ -106,6 +108,7 @@ class Launch final : public Context {
   // The rows of a transposed tensor, if the row engine can read them where they lie.
   std::optional<Source> by_columns(const at::Tensor& tensor, const Grid& grid) const;
   at::Tensor packed_copy(const at::Tensor& tensor, at::ScalarType dtype);
+  c10::Allocator* allocator() const;
   // A single value that can be read without waiting for a device.
   std::optional<double> host_value(std::size_t scalar) const;
 

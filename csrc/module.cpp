@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "csrc/launch.h"
+#include "kernels/cuda/tuning.h"
 
 namespace lf {
 namespace {
@@ -92,6 +93,26 @@ py::dict cpu_levels() {
   return levels;
 }
 
+// For tests and benchmarks: resets a back end's tuning, the GPU's by default, and changes these.
+void tune(const std::optional<py::capsule>& backend, const py::kwargs& changes) {
+  static const std::map<std::string, int64_t PairTuning::*> kSizes{
+      {"blas_min_dim", &PairTuning::blas_min_dim},
+      {"blas_min_side", &PairTuning::blas_min_side},
+      {"blas_min_work", &PairTuning::blas_min_work},
+      {"panel_rows", &PairTuning::panel_rows},
+      {"panel_columns", &PairTuning::panel_columns},
+      {"blocks_wanted", &PairTuning::blocks_wanted},
+      {"line_max_work", &PairTuning::line_max_work},
+      {"chord_max_columns", &PairTuning::chord_max_columns}};
+  const Backend* chosen = backend ? backend->get_pointer<const Backend>() : gpu_backend();
+  TORCH_CHECK_VALUE(chosen && chosen->tuning, "only a GPU's back end can be tuned");
+  PairTuning tuning;
+  for (const auto& [name, value] : changes) {
+    tuning.*kSizes.at(name.cast<std::string>()) = value.cast<int64_t>();
+  }
+  *chosen->tuning = tuning;
+}
+
 }  // namespace
 }  // namespace lf
 
@@ -110,6 +131,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("argument_names", lf::argument_names);
   module.def("cpu_isa", [] { return lf::cpu_backend().name; });
   module.def("cpu_levels", lf::cpu_levels);
+  module.def("tune", lf::tune);
   module.def("set_cpu_backend", [](const std::optional<pybind11::capsule>& backend) {
     lf::set_cpu_backend(backend ? backend->get_pointer<const lf::Backend>() : nullptr);
   });

@@ -241,6 +241,7 @@ struct Kernels {
 };
 
 struct FlowBackend;  // in flow_backend.h
+struct PairTuning;   // in cuda/tuning.h
 
 struct Backend {
   const char* name;
@@ -251,6 +252,7 @@ struct Backend {
   Kernels<float> f32;
   Kernels<double> f64;
   const FlowBackend* flow;
+  PairTuning* tuning = nullptr;  // a GPU's
 };
 
 // The SIMD levels that this processor runs, best first, then a null.

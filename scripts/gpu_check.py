@@ -21,6 +21,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+GRACE_SECONDS = 10
 
 
 @dataclass
@@ -84,6 +85,16 @@ def plan(out: Path, gpu: bool) -> list[list[Stage]]:
     ]
 
 
+def stop(process: subprocess.Popen[str]) -> str:
+    """Returns the output. An interrupt comes first, at which pytest prints its tracebacks."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=GRACE_SECONDS)[0]
+        os.killpg(process.pid, signal.SIGKILL)
+    return process.communicate()[0]
+
+
 def run(stage: Stage) -> tuple[str, float, str]:
     """Returns the outcome, the seconds taken and the output."""
     if stage.skipped_because:
@@ -110,9 +121,7 @@ def run(stage: Stage) -> tuple[str, float, str]:
                 "passed" if process.returncode == 0 else f"FAILED with status {process.returncode}"
             )
         except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            output, outcome = process.communicate()[0], "FAILED: out of time"
+            output, outcome = stop(process), "FAILED: out of time"
     return outcome, time.monotonic() - start, output
 
 

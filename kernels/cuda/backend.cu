@@ -144,7 +144,8 @@ const Backend& cuda_backend() {
                                 false,
                                 make_kernels<PairEngine<float>, float>(),
                                 make_kernels<PairEngine<double>, double>(),
-                                &kFlowBackend};
+                                &kFlowBackend,
+                                &chosen_tuning};
   return kBackend;
 }
 

@@ -1,6 +1,8 @@
 // Sums across threads, always in the same order.
 #pragma once
 
+#include <cub/block/block_reduce.cuh>
+
 #include "kernels/access.h"
 #include "kernels/cuda/platform.cuh"
 #include "kernels/math/number.h"

@@ -30,13 +30,13 @@ struct BlockTeam {
 
   template <int Count, class F>
   static LF_JOB Terms<double, Count> sum(int64_t count, const F& body) {
-    __shared__ SharedArray<Terms<double, Count>, 1> totals;
+    __shared__ Terms<double, Count> totals;
     Terms<double, Count> sums{};
     each<double>(count, [&](const Element<double>& at) { sums = sums + body(at); });
     sums = sum_block<kRowThreads>(sums);
-    if (leads()) totals.set(0, sums);
+    if (leads()) totals = sums;
     __syncthreads();
-    sums = totals.get(0);
+    sums = totals;
     __syncthreads();
     return sums;
   }
@@ -92,7 +92,7 @@ template <class Z, class V, class R>
 inline constexpr int kResidentRows<GuidedBackward<float, Z, V, R, false>> = 3;
 
 template <class Job>
-__global__ void __launch_bounds__(kRowThreads, kResidentRows<Job>)
+__global__ void __launch_bounds__(kRowThreads, resident_blocks(kRowThreads, kResidentRows<Job>))
     run_rows(Job job, int64_t inner) {
   const int64_t row = blockIdx.x;
   job(BlockTeam{}, row / inner, row % inner);

@@ -93,10 +93,10 @@ template <class T, class Weights>
 __global__ void __launch_bounds__(kLineThreads, 1)
     pull_line(Lines<T> lines, Weights weights, PairGradients<T> grads, int64_t x_blocks,
               double* bends) {
-  __shared__ SharedArray<T, kMaxLineSide> pulls;
-  __shared__ SharedArray<T, kMaxLineSide> highs;
-  __shared__ SharedArray<T, kMaxLineSide> lows;
-  __shared__ SharedArray<double, 1> radial;
+  __shared__ T pulls[kMaxLineSide];
+  __shared__ T highs[kMaxLineSide];
+  __shared__ T lows[kMaxLineSide];
+  __shared__ double radial;
   const bool is_x = blockIdx.x < x_blocks;
   const Side<T> own = is_x ? lines.operands.x.side : lines.operands.y.side;
   const Side<T> other = is_x ? lines.operands.y.side : lines.operands.x.side;
@@ -121,13 +121,13 @@ __global__ void __launch_bounds__(kLineThreads, 1)
                                  sinh_length, curv.distance(gap, sinh_length), weight);
     sums = sums + LinePull{pull.radial_x, pull.bend};
     const Chord<T> chord(other.norm[batch * partners + k], own.norm[line], curv.value);
-    pulls.set(k, pull.pull);
-    highs.set(k, chord.high);
-    lows.set(k, chord.low);
+    pulls[k] = pull.pull;
+    highs[k] = chord.high;
+    lows[k] = chord.low;
   }
   sums = sum_block<kLineThreads>(sums);
   if (thread_index() == 0) {
-    radial.set(0, sums.radial);
+    radial = sums.radial;
     if (is_x && bends) bends[line] = sums.bend;
   }
   __syncthreads();
@@ -138,14 +138,14 @@ __global__ void __launch_bounds__(kLineThreads, 1)
   const int time_column = !grads.space_only;
   out += line * (dim + time_column) + time_column;
   if (time_column > 0 && thread_index() == 0) out[-1] = 0;
-  const RowGradient gradient(own.norm[line], curv.value, 0, radial.get(0));
+  const RowGradient gradient(own.norm[line], curv.value, 0, radial);
   for (int64_t at = thread_index(); at < dim; at += kLineThreads) {
     const T element = row_at(own.source, batch, index)[at];
     const T* across = row_at(other.source, batch, 0) + at;
     T sum = 0;
     for (int k = 0; k < partners; ++k, across += other.source.inner_stride) {
-      const T chord = chord_element(highs.get(k), lows.get(k), *across, element);
-      const T pull = pulls.get(k);
+      const T chord = chord_element(highs[k], lows[k], *across, element);
+      const T pull = pulls[k];
       // A row that nothing pulls on may hold NaN.
       sum = pull == 0 ? sum : fma(pull, chord, sum);
     }

@@ -60,7 +60,7 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const SoftminJo
                                             double&) {
   const auto& targets =
       tile.per_row([&](int i) { return target_of(job.contrast, tile.x_line(i), tile.row(i)); });
-  const auto target = [&](int i) { return targets.get(i); };
+  const auto target = [&](int i) { return targets[i]; };
   tile.for_each_entry(target, [&](const TileEntry<T>& entry) {
     if (!entry.valid) return;
     const T growth = tile.curv.growth(entry.gap);

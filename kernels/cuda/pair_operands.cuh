@@ -74,7 +74,7 @@ inline constexpr int kCentreThreads = 512;
 
 template <class T>
 __global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> operands) {
-  __shared__ SharedArray<double, kCentreSample> inverse_norms;
+  __shared__ double inverse_norms[kCentreSample];
   const Side<T>& y = operands.y.side;
   const int64_t batch = blockIdx.x;
   const int sample = static_cast<int>(least(kCentreSample, y.count));
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> o
     }
     squares = sum_across(squares);
     const bool counts = usable_row<T>(squares) && squares > 0;
-    if (lane_index() == 0) inverse_norms.set(k, counts ? 1 / sqrt(squares) : 0);
+    if (lane_index() == 0) inverse_norms[k] = counts ? 1 / sqrt(squares) : 0;
   }
   __syncthreads();
 
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> o
     double sum = 0;
     int used = 0;
     for (int k = 0; k < sample; ++k) {
-      const double inverse = inverse_norms.get(k);
+      const double inverse = inverse_norms[k];
       const double element = row_at(y.source, batch, k * spacing)[at];
       sum += inverse > 0 ? inverse * element : 0;
       used += inverse > 0;

@@ -30,7 +30,7 @@ struct PullJob {
 // A tile's pulls on their way to the panel and to the lines' sums.
 template <class T, class Weights>
 struct TilePulls {
-  using Marks = SharedArray<unsigned, 2 * kTile>;  // a word for each half of a row
+  using Marks = unsigned[2 * kTile];  // a word for each half of a row
   const Tile<T>& tile;
   const PullJob<T, Weights>& job;
   Marks& marks;
@@ -38,7 +38,7 @@ struct TilePulls {
   // By the whole warp.
   __device__ __forceinline__ void mark(const TileEntry<T>& entry) const {
     const unsigned redone = __ballot_sync(kAllLanes, entry.redone);
-    if (lane_index() == 0) marks.set(2 * entry.i + entry.j / kWarp, redone);
+    if (lane_index() == 0) marks[2 * entry.i + entry.j / kWarp] = redone;
   }
 
   __device__ __forceinline__ void keep(const TileEntry<T>& entry, T pull) const {
@@ -76,8 +76,8 @@ struct TilePulls {
     tile.for_each_line(
         [&](int i) {
           if (!job.x.angular) return;
-          const std::uint64_t right = marks.get(2 * i + 1);
-          const std::uint64_t redone = marks.get(2 * i) | right << kWarp;
+          const std::uint64_t right = marks[2 * i + 1];
+          const std::uint64_t redone = marks[2 * i] | right << kWarp;
           job.out.row_marks[(batch * panel.rows + tile.top + i) * ceil_div(panel.columns, kTile) +
                             tile.left / kTile] = redone;
           sum_line(
@@ -89,7 +89,7 @@ struct TilePulls {
           if (!job.y.angular) return;
           std::uint64_t redone = 0;
           for (int i = 0; i < tile.rows; ++i) {
-            redone |= std::uint64_t{marks.get(2 * i + j / kWarp) >> (j % kWarp) & 1U} << i;
+            redone |= std::uint64_t{marks[2 * i + j / kWarp] >> (j % kWarp) & 1U} << i;
           }
           job.out
               .column_marks[(batch * panel.columns + tile.left + j) * ceil_div(panel.rows, kTile) +
@@ -115,8 +115,8 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T
     if (!entry.valid) return;
     const T sinh_length = tile.curv.sinh_length(entry.gap);
     const T distance = job.bends ? tile.curv.distance(entry.gap, sinh_length) : T(0);
-    const T weight = weights.get(entry.i).weight(ColumnCursor<T>{entry.column},
-                                                 tile.curv.growth(entry.gap, sinh_length));
+    const T weight = weights[entry.i].weight(ColumnCursor<T>{entry.column},
+                                             tile.curv.growth(entry.gap, sinh_length));
     const Pull<T> pull = pull_of<Weights::kValue>(tile.curv, entry.x, entry.y, entry.gap,
                                                   sinh_length, distance, weight);
     tile_bend += pull.bend;
@@ -137,8 +137,8 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile,
                                             const PullJob<T, AngleWeights<T>>& job, double& bend) {
   constexpr int kQuarters = kBlock / kTile;
   __shared__ typename TilePulls<T, AngleWeights<T>>::Marks marks;
-  __shared__ SharedArray<T, 2 * kTile> of_rows;
-  __shared__ SharedArray<T, kBlock> of_columns;
+  __shared__ T of_rows[2 * kTile];
+  __shared__ T of_columns[kBlock];
   const TilePulls<T, AngleWeights<T>> pulls{tile, job, marks};
   T of_column = 0;
   T tile_bend = 0;
@@ -151,19 +151,19 @@ __device__ __forceinline__ void finish_tile(const Tile<T>& tile,
     const Pull<T> pull = job.weights.pull(tile.curv, entry.x, entry.y, terms, flipped, weight);
     pulls.mark(entry);
     const T of_row = sum_across(pull.radial_x);
-    if (lane_index() == 0) of_rows.set(2 * entry.i + entry.j / kWarp, of_row);
+    if (lane_index() == 0) of_rows[2 * entry.i + entry.j / kWarp] = of_row;
     of_column += pull.radial_y;
     tile_bend += pull.bend;
     if (entry.valid) pulls.keep(entry, pull.pull);
     if (entry.redone) job.out.flipped[tile.in_panel(entry.i, entry.j)] = flipped;
   });
-  of_columns.set(thread_index(), of_column);
+  of_columns[thread_index()] = of_column;
   bend += tile_bend;
   pulls.sum_lines(
       [&](bool is_row, int line) {
-        if (is_row) return of_rows.get(2 * line) + of_rows.get(2 * line + 1);
+        if (is_row) return of_rows[2 * line] + of_rows[2 * line + 1];
         T sum = 0;
-        for (int k = 0; k < kQuarters; ++k) sum += of_columns.get(k * kTile + line);
+        for (int k = 0; k < kQuarters; ++k) sum += of_columns[k * kTile + line];
         return sum;
       },
       [](T /*pull*/, const Polar<T>& /*own*/, const Polar<T>& /*other*/) { return T(0); });

@@ -28,8 +28,8 @@ struct Tile {
   static constexpr int kStageStride = kTile + kSquare;
   static constexpr int kStage = kStageDepth<T> * kStageStride;
   // Holds a stage of x and one of y until the products are known.
-  using Values = SharedArray<T, std::max(kTile* kTileStride, 2 * kStage)>;
-  using Polars = SharedArray<Polar<T>, 2 * kTile>;  // the rows', then the columns'
+  using Values = T[std::max(kTile * kTileStride, 2 * kStage)];
+  using Polars = Polar<T>[2 * kTile];  // the rows', then the columns'
 
   const PairOperands<T>& operands;
   const Panel<T>& panel;
@@ -53,16 +53,16 @@ struct Tile {
   __device__ int64_t in_matrix(int i, int j) const {
     return x_line(i) * operands.y.side.count + column(j);
   }
-  __device__ T get(int i, int j) const { return values.get(i * kTileStride + j); }
-  __device__ void set(int i, int j, T value) const { values.set(i * kTileStride + j, value); }
+  __device__ T get(int i, int j) const { return values[i * kTileStride + j]; }
+  __device__ void set(int i, int j, T value) const { values[i * kTileStride + j] = value; }
 
-  __device__ Polar<T> x_polar(int i) const { return polars.get(i); }
-  __device__ Polar<T> y_polar(int j) const { return polars.get(kTile + j); }
+  __device__ Polar<T> x_polar(int i) const { return polars[i]; }
+  __device__ Polar<T> y_polar(int j) const { return polars[kTile + j]; }
 
   template <bool FromPanel>
   __device__ __forceinline__ void load() const {
-    for_lines([&](int i) { polars.set(i, operands.x.side.polar(x_line(i))); },
-              [&](int j) { polars.set(kTile + j, operands.y.side.polar(y_line(j))); });
+    for_lines([&](int i) { polars[i] = operands.x.side.polar(x_line(i)); },
+              [&](int j) { polars[kTile + j] = operands.y.side.polar(y_line(j)); });
     if constexpr (FromPanel) {
       read_panel();
     } else {
@@ -74,8 +74,8 @@ struct Tile {
   // make(i) for each row, in shared memory, so that no entry waits for a load.
   template <class F>
   __device__ __forceinline__ const auto& per_row(const F& make) const {
-    __shared__ SharedArray<decltype(make(0)), kTile> made;
-    if (thread_index() < rows) made.set(thread_index(), make(thread_index()));
+    __shared__ decltype(make(0)) made[kTile];
+    if (thread_index() < rows) made[thread_index()] = make(thread_index());
     __syncthreads();
     return made;
   }
@@ -174,8 +174,8 @@ struct Tile {
     for (int64_t first = 0; first < operands.dim; first += kDepth) {
       LF_UNROLL
       for (int f = 0; f < kFetches; ++f) {
-        values.set(own_k * kStageStride + own_line + f * kLinesAtOnce, x_next[f]);
-        values.set(kStage + own_k * kStageStride + own_line + f * kLinesAtOnce, y_next[f]);
+        values[own_k * kStageStride + own_line + f * kLinesAtOnce] = x_next[f];
+        values[kStage + own_k * kStageStride + own_line + f * kLinesAtOnce] = y_next[f];
       }
       __syncthreads();
       fetch(first + kDepth);
@@ -187,8 +187,8 @@ struct Tile {
           T y[kSquare];
           LF_UNROLL
           for (int a = 0; a < kSquare; ++a) {
-            x[a] = values.get(k * kStageStride + i + a);
-            y[a] = values.get(kStage + k * kStageStride + j + a);
+            x[a] = values[k * kStageStride + i + a];
+            y[a] = values[kStage + k * kStageStride + j + a];
           }
           LF_UNROLL
           for (int a = 0; a < kSquare * kSquare; ++a) {

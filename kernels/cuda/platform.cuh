@@ -1,4 +1,4 @@
-// Everything that the kernels take from CUDA. The emulator replaces this one header.
+// Checked calls into the CUDA runtime, and what differs between GPUs.
 #pragma once
 
 #include <cublas_v2.h>
@@ -6,7 +6,6 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include <cub/block/block_reduce.cuh>
 #include <stdexcept>
 #include <string>
 
@@ -38,22 +37,28 @@ void launch(Context& context, void (*kernel)(Parameters...), dim3 grid, int thre
   check(cudaGetLastError());
 }
 
-// Shared memory goes through get and set, where the emulator watches for races.
-template <class T, int Size>
-struct alignas(16) SharedArray {
-  T items[Size];
+// For __launch_bounds__, which may not ask for more threads than a multiprocessor has.
+constexpr int resident_blocks(int threads, int wanted) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  constexpr int kResidentThreads = 2048;
+#elif __CUDA_ARCH__ > 800
+  constexpr int kResidentThreads = 1536;
+#else
+  constexpr int kResidentThreads = 1024;
+#endif
+  return wanted * threads <= kResidentThreads ? wanted : kResidentThreads / threads;
+}
 
-  __device__ T get(int index) const { return items[index]; }
-  __device__ void set(int index, T value) { items[index] = value; }
-};
+// Only tests and benchmarks change it.
+inline PairTuning chosen_tuning;
 
 inline PairTuning pair_tuning() {
   int device = 0;
   int major = 0;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  PairTuning tuning;
-  tuning.has_tensor_cores = major >= 8;  // the backward pass needs bfloat16
+  PairTuning tuning = chosen_tuning;
+  tuning.has_tensor_cores &= major >= 8;  // the backward pass needs bfloat16
   return tuning;
 }
 

@@ -47,7 +47,7 @@ struct RowGroup {
   int first;      // this thread's first position
   int remaining;  // from there to the end of what is held
   int64_t row;
-  bool stores;  // groups past the last row repeat it, to take part in barriers
+  bool stores;  // groups past the last row only take part in barriers
   Cells<T, Halves> source[kElements];
   T held[kItems][kElements];
   Frame<T, kRows> frame;
@@ -66,6 +66,8 @@ struct RowGroup {
     row = (int64_t{blockIdx.x} * blockDim.x + thread_index()) >> (__ffs(width) - 1);
     stores = row < count;
     row = least(row, count - 1);
+    // A gradient may take the place of upstream, so they must not read the last row's.
+    if (!stores) remaining = 0;
     const int64_t outer = problem.outer == 1 ? 0 : row / problem.inner;
     const int64_t inner = row - outer * problem.inner;
 
@@ -94,7 +96,7 @@ struct RowGroup {
     for (int k = 0; k < Op::kResults; ++k) {
       upstream[k] = 0;
       if constexpr (Pass::kUpstreams > 0) {
-        if (time_columns(Op::kOutput, problem.space_only) > 0)
+        if (stores && time_columns(Op::kOutput, problem.space_only) > 0)
           upstream[k] = source[kRows + k][-1 - first];
       } else if constexpr (Backward) {
         if (incoming->data)
@@ -160,7 +162,7 @@ struct RowGroup {
     });
     if constexpr (LongRows) {
       LF_KEEP_LOOP
-      for (int64_t at = kItems * width + lane - first; at + first < dim; at += width) {
+      for (int64_t at = kItems * width + lane - first; stores && at + first < dim; at += width) {
         T elements[kElements];
         LF_UNROLL
         for (int k = 0; k < kElements; ++k) elements[k] = source[k][at];
@@ -182,10 +184,10 @@ struct RowGroup {
   // Each pass has its own shared array, so one barrier a pass is enough.
   template <int Count, int PassNumber>
   __device__ __forceinline__ void sum_warps(T* values) const {
-    __shared__ SharedArray<T, kWarpsPerBlock * Count> of_warps;
+    __shared__ T of_warps[kWarpsPerBlock * Count];
     LF_UNROLL
     for (int k = 0; k < Count; ++k) {
-      if (lane_index() == 0) of_warps.set(thread_index() / kWarp * Count + k, values[k]);
+      if (lane_index() == 0) of_warps[thread_index() / kWarp * Count + k] = values[k];
       values[k] = 0;
     }
     __syncthreads();
@@ -193,7 +195,7 @@ struct RowGroup {
     LF_KEEP_LOOP
     for (int warp = leader; warp < leader + width / kWarp; ++warp) {
       LF_UNROLL
-      for (int k = 0; k < Count; ++k) values[k] += of_warps.get(warp * Count + k);
+      for (int k = 0; k < Count; ++k) values[k] += of_warps[warp * Count + k];
     }
   }
 };
@@ -245,6 +247,7 @@ __global__ void __launch_bounds__(kBlock, 1)
     }
   }
   adjoint.collect(group.frame);
+  __syncwarp();  // every lane has read upstream
 
   LF_UNROLL
   for (int k = 0; k < Op::kRows; ++k) {

@@ -1,11 +1,11 @@
-// Every entry point of the emulated GPU against the CPU, on buffers of exactly the right size, so
+// Every entry point of the simulated GPU against the CPU, on buffers of exactly the right size, so
 // that the sanitizers see any stray access by either.
 #include <gtest/gtest.h>
 
 #include <vector>
 
 #include "kernels/access.h"
-#include "kernels/cuda/platform.cuh"
+#include "kernels/cuda/tuning.h"
 #include "kernels/math/row_ops.h"
 #include "kernels/math/row_steps.h"
 #include "tests/cpp/compare_backends.h"
@@ -18,6 +18,10 @@ class Backends : public testing::Test {};
 using RealTypes = testing::Types<float, double>;
 TYPED_TEST_SUITE(Backends, RealTypes, );
 
+void tune_gpu(const PairTuning& tuning) {
+  if (PairTuning* chosen = all_backends()[0]->tuning) *chosen = tuning;
+}
+
 template <class Op, class T>
 void compare_row_op(int index, int64_t dim, bool space_only) {
   SCOPED_TRACE(testing::Message() << Op::kName << ", D=" << dim);
@@ -25,13 +29,13 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
   const int64_t inner = dim < 16 ? 19 : 7;  // short rows have a path for full blocks
   const int time = time_columns(Op::kOutput, space_only);
   const int64_t width = Op::kOutput == Kind::kScalar ? 1 : dim + time;
-  const std::vector<T> upstream = random_rows<T>(Op::kResults * kOuter * inner, width);
-  const std::vector<T> params = random_rows<T>(inner, 1);
+  const Array<T> upstream = random_rows<T>(Op::kResults * kOuter * inner, width);
+  const Array<T> params = random_rows<T>(inner, 1);
 
   RowProblem<T> problem{index, kOuter, inner, dim, space_only, {}, {{}, T(0.7)}, {{}, T(0.1)}};
   if (Op::kParamPerRow) problem.param.data = params.data();
   problem.param.inner_stride = 1;
-  std::vector<T> inputs[Op::kRows];
+  Array<T> inputs[Op::kRows];
   for (int k = 0; k < Op::kRows; ++k) {
     // The anchor is broadcast over the inner rows.
     const int64_t own = dim + time_columns(Op::input(k), space_only);
@@ -70,15 +74,15 @@ template <class T>
 void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
   SCOPED_TRACE(testing::Message() << batch << "×" << n << "×" << m << "×" << dim);
   const int64_t width = dim + 1;
-  const std::vector<T> x = random_rows<T>(batch * n, width);
-  std::vector<T> y = random_rows<T>(batch * m, width);
+  const Array<T> x = random_rows<T>(batch * n, width);
+  Array<T> y = random_rows<T>(batch * m, width);
   // One equal pair and one close pair, for the slow paths.
   for (int64_t k = 0; k < width; ++k) {
     y[k] = x[k];
     y[(batch * m - 1) * width + k] = x[(batch * n - 1) * width + k] * T(1.01);
   }
-  const std::vector<T> upstream = random_rows<T>(batch * n, m);
-  std::vector<int64_t> target(batch * n);
+  const Array<T> upstream = random_rows<T>(batch * n, m);
+  Array<int64_t> target(batch * n);
   for (int64_t line = 0; line < batch * n; ++line) target[line] = line % 5 == 4 ? -1 : line % m;
   const PairProblem<T> problem{
       batch,       n, m, dim, {x.data() + 1, n * width, width}, {y.data() + 1, m * width, width},
@@ -112,8 +116,8 @@ TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
   using T = TypeParam;
   constexpr int64_t kCount = 275;
   constexpr int64_t kDim = 139;
-  const std::vector<T> x = random_rows<T>(kCount, kDim);
-  std::vector<T> columns(x.size());
+  const Array<T> x = random_rows<T>(kCount, kDim);
+  Array<T> columns(x.size());
   for (int64_t at = 0; at < kCount * kDim; ++at) columns[at % kDim * kCount + at / kDim] = x[at];
   const Source by_rows{{x.data(), 0, kDim}};
   const Source by_columns{{columns.data(), 0, 1}, Format::kNative, kCount};
@@ -124,15 +128,15 @@ TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
 
   for (const Backend* const* level = cpu_backends(); *level; ++level) {
     const Kernels<T>& kernels = kernels_of<T>(**level);
-    emulator::StrictContext context{3};
-    std::vector<T> wanted(kCount);
-    std::vector<T> found(kCount);
+    TestContext context;
+    Array<T> wanted(kCount);
+    Array<T> found(kCount);
     kernels.rows(context, problem(by_rows, by_rows), {wanted.data()});
     kernels.rows(context, problem(by_columns, by_columns), {found.data()});
     for (int64_t row = 0; row < kCount; ++row) EXPECT_NEAR(found[row], wanted[row], 1e-5);
 
-    std::vector<T> terms(x.size());
-    std::vector<T> sum(kDim);
+    Array<T> terms(x.size());
+    Array<T> sum(kDim);
     RowGradients<T> grads{{{wanted.data(), 0, 1}}, {}, {{terms.data()}}};
     kernels.rows_backward(context, problem({{x.data()}}, by_rows), grads);
     grads.rows[0].data = sum.data();
@@ -140,14 +144,13 @@ TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
     kernels.rows_backward(context, problem({{x.data()}}, by_rows), grads);
     for (int64_t at = 0; at < kCount * kDim; ++at) sum[at % kDim] -= terms[at];
     for (const T left : sum) EXPECT_NEAR(left, 0, 1e-6);
-    context.verify();
   }
 }
 
 TYPED_TEST(Backends, PairOps) {
   for (const auto& [blas_threshold, line_side] :
        {std::pair<int64_t, int64_t>{INT64_MAX, 0}, {0, 0}, {INT64_MAX, kMaxLineSide}}) {
-    emulator::tuning = {true, 0, 0, blas_threshold, 128, 64, 4, line_side};
+    tune_gpu({true, 0, 0, blas_threshold, 128, 64, 4, line_side});
     compare_pair_ops<TypeParam>(1, 2, 3, 2);
     compare_pair_ops<TypeParam>(3, 5, 5, 37);
     compare_pair_ops<TypeParam>(2, 131, line_side > 0 ? 7 : 127, 17);
@@ -163,11 +166,11 @@ template <class T>
 void compare_rollout_step(int64_t classes) {
   constexpr int64_t kCount = 3;
   constexpr int64_t kWidth = 40;
-  const std::vector<T> last = random_rows<T>(kCount, kWidth);
-  const std::vector<T> prototypes = random_rows<T>(classes, kWidth);
-  const std::vector<T> scores = random_rows<T>(kCount, classes);
-  const std::vector<int64_t> status{1, 1, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0};
-  std::vector<T> field = random_rows<T>(kCount, kWidth);
+  const Array<T> last = random_rows<T>(kCount, kWidth);
+  const Array<T> prototypes = random_rows<T>(classes, kWidth);
+  const Array<T> scores = random_rows<T>(kCount, classes);
+  const Array<int64_t> status{1, 1, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0};
+  Array<T> field = random_rows<T>(kCount, kWidth);
   field[2 * kWidth + 1] = INFINITY;
   const auto points = [](const T* data) { return Strided<T>{data + 1, 0, kWidth}; };
   const Scalar<T> curv{{}, T(0.7)};
@@ -198,17 +201,17 @@ void compare_rollout_step(int64_t classes) {
 }
 
 TYPED_TEST(Backends, RolloutStep) {
-  emulator::tuning = {};
+  tune_gpu({});
   for (const int64_t classes : {13, 531}) compare_rollout_step<TypeParam>(classes);
 }
 
 TYPED_TEST(Backends, LabelsAndScaling) {
   using T = TypeParam;
   constexpr int64_t kWidth = 301;
-  const std::vector<int64_t> labels{2, 0, 2, -5, 9};
+  const Array<int64_t> labels{2, 0, 2, -5, 9};
   const Labels problem{std::ssize(labels), 4, kWidth, labels.data()};
-  const std::vector<T> table = random_rows<T>(problem.classes, kWidth);
-  const T upstream[] = {T(0.5), T(3)};
+  const Array<T> table = random_rows<T>(problem.classes, kWidth);
+  const Array<T> upstream{T(0.5), T(3)};
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
     const int64_t size = std::ssize(table);
@@ -217,7 +220,7 @@ TYPED_TEST(Backends, LabelsAndScaling) {
     kernels.pick_by_label(context, problem, table.data(), picked);
     kernels.sum_by_label(context, problem, picked, sums);
     kernels.reduced_loss_backward(
-        context, {{{upstream + 1, T(2), upstream},
+        context, {{{&upstream[1], T(2), upstream.data()},
                    {{table.data(), sums, size, true}, {}, {picked, results.add(1), 1}}}});
     EXPECT_NEAR(sums[2 * kWidth], (2 + 6.5) * table[2 * kWidth], 1e-6);
   });
@@ -225,19 +228,17 @@ TYPED_TEST(Backends, LabelsAndScaling) {
 
 // 0x3800 is 1/2 as a float16 and 2^-15 as a bfloat16; both come back from `project` unchanged.
 TEST(HalfRows, AreReadAndWrittenInPlace) {
-  std::vector<const Backend*> backends{&cuda_backend()};
-  for (const Backend* const* level = cpu_backends(); *level; ++level) backends.push_back(*level);
-  for (const Backend* backend : backends) {
+  for (const Backend* backend : all_backends()) {
     for (const Format format : {Format::kFloat16, Format::kBfloat16}) {
       for (const int64_t dim : {3, 11, 37}) {
         for (const bool by_columns : {false, true}) {
           if (!backend->reads_halves || (by_columns && !backend->reads_columns)) continue;
           constexpr int64_t kRows = 21;
-          const std::vector<std::uint16_t> bits(kRows * dim, 0x3800);
-          std::vector<std::uint16_t> out(bits.size());
+          const Array<std::uint16_t> bits(kRows * dim, 0x3800);
+          Array<std::uint16_t> out(bits.size());
           const Source source{
               {bits.data(), 0, by_columns ? 1 : dim}, format, by_columns ? kRows : 1};
-          emulator::StrictContext context;
+          TestContext context;
           backend->f32.rows(
               context, {RowOps::index_of<Project>(), 1, kRows, dim, true, {source}, {{}, 1}, {}},
               {out.data(), format});

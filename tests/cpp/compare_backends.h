@@ -1,4 +1,4 @@
-// Runs the same calls on every CPU level and on the emulated GPU, and compares what they write.
+// Runs the same calls on every CPU level and on the simulated GPU, and compares what they write.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -9,23 +9,23 @@
 #include <vector>
 
 #include "kernels/access.h"
-#include "tests/emulator/strict_context.h"
+#include "tests/cpp/test_context.h"
 
 namespace lf {
 
 // Rows with a norm of about one half.
 template <class T>
-std::vector<T> random_rows(int64_t rows, int64_t width) {
+Array<T> random_rows(int64_t rows, int64_t width) {
   static std::minstd_rand engine;
   std::uniform_real_distribution<T> uniform(T(-0.8), T(0.8));
-  std::vector<T> values(rows * width);
+  Array<T> values(rows * width);
   for (T& value : values) value = uniform(engine) / std::sqrt(T(width));
   return values;
 }
 
 template <class T>
 struct Results {
-  emulator::StrictContext context{3};
+  TestContext context;
   std::vector<std::span<T>> buffers;
 
   T* add(int64_t count) { return buffers.emplace_back(allocate<T>(context, count), count).data(); }
@@ -45,22 +45,21 @@ template <class T, class F>
 void compare_backends(const F& calls) {
   const auto run = [&](const Backend& backend, Results<T>& results) {
     calls(kernels_of<T>(backend), results.context, results);
-    results.context.verify();
   };
-  Results<T> emulated;
-  run(cuda_backend(), emulated);
-  for (const Backend* const* level = cpu_backends(); *level; ++level) {
+  const std::vector<const Backend*> backends = all_backends();
+  Results<T> first;
+  run(*backends[0], first);
+  for (const Backend* level : std::span(backends).subspan(1)) {
     Results<T> cpu;
-    run(**level, cpu);
+    run(*level, cpu);
     for (std::size_t k = 0; k < cpu.buffers.size(); ++k) {
       double error = 0;
       double norm = 1e-4;
       for (std::size_t at = 0; at < cpu.buffers[k].size(); ++at) {
-        error = std::hypot(error, cpu.buffers[k][at] - emulated.buffers[k][at]);
+        error = std::hypot(error, cpu.buffers[k][at] - first.buffers[k][at]);
         norm = std::hypot(norm, cpu.buffers[k][at]);
       }
-      EXPECT_LE(error, (sizeof(T) == 4 ? 1e-3 : 1e-10) * norm)
-          << (*level)->name << ", output " << k;
+      EXPECT_LE(error, (sizeof(T) == 4 ? 1e-3 : 1e-10) * norm) << level->name << ", output " << k;
     }
   }
 }

@@ -1,4 +1,4 @@
-// The flow and motion kernels of the emulated GPU against the CPU's, on buffers of exactly the
+// The flow and motion kernels of the simulated GPU against the CPU's, on buffers of exactly the
 // right size, so that the sanitizers see any stray access by either.
 #include <gtest/gtest.h>
 
@@ -27,26 +27,24 @@ void compare_flow(const F& calls) {
     }
   };
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
-    const Backend* backend = &cuda_backend();
-    for (const Backend* const* level = cpu_backends(); *level; ++level) {
-      if (&of_type(**level) == &kernels) backend = *level;
+    for (const Backend* backend : all_backends()) {
+      if (&of_type(*backend) == &kernels) calls(of_type(*backend->flow), context, results);
     }
-    calls(of_type(*backend->flow), context, results);
   });
 }
 
 template <class T>
-Source samples_of(const std::vector<T>& values, int64_t size, int64_t batch = 0) {
+Source samples_of(const Array<T>& values, int64_t size, int64_t batch = 0) {
   return {{values.data(), batch * size, size}};
 }
 
 template <class T>
 void compare_guided_step(int64_t batch, int64_t size, bool per_sample, T rescale) {
   SCOPED_TRACE(testing::Message() << batch << "×" << size << ", rescale " << rescale);
-  const std::vector<T> z = random_rows<T>(batch, size);
-  const std::vector<T> cond = random_rows<T>(batch, size);
-  const std::vector<T> uncond = random_rows<T>(batch, size);
-  const std::vector<T> settings = random_rows<T>(batch, 1);
+  const Array<T> z = random_rows<T>(batch, size);
+  const Array<T> cond = random_rows<T>(batch, size);
+  const Array<T> uncond = random_rows<T>(batch, size);
+  const Array<T> settings = random_rows<T>(batch, 1);
   const Scalar<T> setting{{per_sample ? settings.data() : nullptr, 0, per_sample}, T(2.5)};
   const GuidedStep<T> step{
       batch,   size,    samples_of(z, size), samples_of(cond, size), samples_of(uncond, size),
@@ -78,11 +76,11 @@ void compare_paths(int64_t count, int64_t frame_size, int64_t point_size, const 
   const auto random_states = [&](int64_t states) {
     return random_rows<T>(states * clips.batch, clips.frames * frame_size);
   };
-  const std::vector<T> states = random_states(count);
-  const std::vector<T> window[] = {random_states(1), random_states(1), random_states(1)};
+  const Array<T> states = random_states(count);
+  const Array<T> window[] = {random_states(1), random_states(1), random_states(1)};
 
   compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
-    const auto of = [&](const std::vector<T>& values) {
+    const auto of = [&](const Array<T>& values) {
       return samples_of(values, clips.frames * frame_size, clips.batch);
     };
     kernels.path_steps(context, {clips, point_size, count, of(states)},
@@ -94,7 +92,7 @@ void compare_paths(int64_t count, int64_t frame_size, int64_t point_size, const 
 }
 
 TYPED_TEST(Flow, PathSteps) {
-  const std::vector<int64_t> lengths{1, 3};
+  const Array<int64_t> lengths{1, 3};
   compare_paths<TypeParam>(1, 1, 0, nullptr);
   compare_paths<TypeParam>(5, 201, 0, nullptr);
   compare_paths<TypeParam>(6, 21, 3, lengths.data());
@@ -104,11 +102,11 @@ TYPED_TEST(Flow, PathSteps) {
 TYPED_TEST(Flow, JointErrors) {
   using T = TypeParam;
   constexpr int64_t kFrames = 25;
-  const std::vector<int64_t> lengths{1, kFrames};
-  const std::vector<T> upstream = random_rows<T>(2, 1);
+  const Array<int64_t> lengths{1, kFrames};
+  const Array<T> upstream = random_rows<T>(2, 1);
   for (const int64_t frame_size : {3, 66}) {
-    const std::vector<T> joints = random_rows<T>(2 * kFrames, frame_size);
-    const std::vector<T> target = random_rows<T>(2 * kFrames, frame_size);
+    const Array<T> joints = random_rows<T>(2 * kFrames, frame_size);
+    const Array<T> target = random_rows<T>(2 * kFrames, frame_size);
     compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
       for (const bool rms : {false, true}) {
         const Clips clips{2, kFrames, frame_size,
@@ -128,18 +126,18 @@ TYPED_TEST(Flow, ColumnsGiveWhatTheirCopyGives) {
   using T = TypeParam;
   constexpr int64_t kBatch = 19;
   constexpr int64_t kSize = 259;
-  const std::vector<T> values = random_rows<T>(2 * kSize, kBatch);
+  const Array<T> values = random_rows<T>(2 * kSize, kBatch);
   const Source a{{values.data(), kSize * kBatch, 1}, Format::kNative, kBatch};
   const Source b{{values.data() + kSize * kBatch, 0, 1}, Format::kNative, kBatch};
 
   compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
-    std::vector<T> rows(values.size());
+    Array<T> rows(values.size());
     for (int64_t k = 0; k < std::ssize(rows); ++k) {
       rows[k] = values[(k / (kBatch * kSize) * kSize + k % kSize) * kBatch + k / kSize % kBatch];
     }
     ClipDistance problem{{kBatch, 1, kSize}, 0, false, a, b};
     if (kernels.repack) {
-      std::vector<T> copy(rows.size());
+      Array<T> copy(rows.size());
       kernels.repack(context, {2, kBatch, kSize, a, copy.data()});
       EXPECT_EQ(copy, rows);
     } else {
@@ -153,13 +151,13 @@ TYPED_TEST(Flow, ColumnsGiveWhatTheirCopyGives) {
 // A device cannot check its lengths first.
 TYPED_TEST(Flow, LengthsOutOfRangeGiveNanAndTouchNothingElse) {
   using T = TypeParam;
-  const std::vector<int64_t> lengths{INT64_MIN, 0, 3, INT64_MAX};
+  const Array<int64_t> lengths{INT64_MIN, 0, 3, INT64_MAX};
   const Clips clips{4, 2, 3, lengths.data()};
-  const std::vector<T> values = random_rows<T>(4, 6);
+  const Array<T> values = random_rows<T>(4, 6);
 
   compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& /*results*/) {
     const auto expect_nan = [&](int64_t count, const auto& write) {
-      std::vector<T> out(count);
+      Array<T> out(count);
       write(out.data());
       EXPECT_TRUE(std::ranges::all_of(out, [](T value) { return std::isnan(value); }));
     };
@@ -178,10 +176,10 @@ template <class T>
 void compare_recover(int64_t batch, int64_t frames, int64_t joints, int64_t spare_features) {
   SCOPED_TRACE(testing::Message() << batch << "×" << frames << ", " << joints << " joints");
   const int64_t features = kFirstJoint + 3 * (joints - 1) + spare_features;
-  const std::vector<T> data = random_rows<T>(batch * frames, features);
-  const std::vector<T> upstream = random_rows<T>(batch * frames, 3 * joints);
-  const std::vector<T> mean = random_rows<T>(1, features);
-  const std::vector<T> deviation = random_rows<T>(1, features);
+  const Array<T> data = random_rows<T>(batch * frames, features);
+  const Array<T> upstream = random_rows<T>(batch * frames, 3 * joints);
+  const Array<T> mean = random_rows<T>(1, features);
+  const Array<T> deviation = random_rows<T>(1, features);
   Motion<T> motion{batch, frames, features, joints, -1, {data.data(), frames * features, features}};
   if (batch > 1) {
     motion.mean = mean.data();

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +12,25 @@ from lorentzflow import _C
 LEVELS = _C.cpu_levels()
 BEST_LEVEL = next(iter(LEVELS.values()))
 
-# "cpu" is the best SIMD level. The two extra emulator settings reach, at small sizes, the paths
-# that a GPU takes on large problems: several panels, and products from cuBLAS.
-MAIN = ["cpu", "emulated", "cuda"]
-ROW_BACKENDS = [*MAIN, *list(LEVELS)[1:], "composite"]
-PAIR_BACKENDS = [*ROW_BACKENDS, "emulated-panels", "emulated-blas"]
+# Small panels, and no engine for small problems, reach at small sizes what a GPU does at large ones.
+PANELS = {
+    "panel_rows": 192,
+    "panel_columns": 128,
+    "blocks_wanted": 4,
+    "line_max_work": 0,
+    "chord_max_columns": 0,
+}
+TUNINGS = {
+    "panels": PANELS,
+    "blas": {**PANELS, "blas_min_dim": 0, "blas_min_side": 0, "blas_min_work": 0},
+}
+
+# "cpu" is the best SIMD level. "simulated" is an H100 that fuses every multiply and add that it may,
+# and "simulated80" an A100 that fuses none. A suffix names a tuning.
+MAIN = ["cpu", "simulated", "cuda"]
+HOST = [*list(LEVELS)[1:], "composite"]
+ROW_BACKENDS = [*MAIN, *HOST, "simulated80"]
+PAIR_BACKENDS = [*MAIN, *HOST, "simulated80-blas", "simulated-panels", "cuda-panels", "cuda-blas"]
 
 
 @dataclass
@@ -24,15 +39,19 @@ class Backend:
 
     @property
     def device(self):
-        return "cuda" if self.name == "cuda" else "cpu"
+        return "cuda" if self.name.startswith("cuda") else "cpu"
 
     @property
-    def emulated(self):
-        return self.name.startswith("emulated")
+    def simulated(self):
+        return self.name.startswith("simulated")
+
+    @property
+    def is_gpu(self):
+        return self.simulated or self.device == "cuda"
 
     @property
     def raises_on_values(self):
-        return not self.emulated and self.name not in ("cuda", "composite")
+        return not self.is_gpu and self.name != "composite"
 
     def put(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
@@ -54,7 +73,8 @@ def pytest_collection_modifyitems(config, items):
 
     def backend_of(item):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        return next((v for k, v in parameters.items() if k.endswith("backend")), "cpu")
+        name = next((v for k, v in parameters.items() if k.endswith("backend")), "cpu")
+        return name.partition("-")[0]
 
     if only:
         items[:] = [item for item in items if backend_of(item) == only]
@@ -64,23 +84,37 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
 
 
-def use(name):
-    backend = Backend(name)
-    if backend.emulated:
-        import emulated_cuda
+@pytest.fixture
+def simulated_gpu():
+    try:
+        import simulated_gpu
+    except ModuleNotFoundError as error:
+        pytest.skip(str(error))
+    return simulated_gpu
 
-        emulated_cuda.tune(always_blas=name.endswith("blas"), small_panels=name != "emulated")
-        _C.set_cpu_backend(emulated_cuda.backend)
-    else:
-        _C.set_cpu_backend(None if name == "composite" else LEVELS.get(name, BEST_LEVEL))
-    yield backend
-    _C.set_cpu_backend(BEST_LEVEL)
+
+def use(request):
+    backend = Backend(request.param)
+    device, _, tuning = backend.name.partition("-")
+    with ExitStack() as undo:
+        table = None
+        if backend.simulated:
+            gpu = request.getfixturevalue("simulated_gpu")
+            undo.enter_context(gpu.on(80, contract=False) if device.endswith("80") else gpu.on(90))
+            table = gpu.backend
+        else:
+            _C.set_cpu_backend(None if device == "composite" else LEVELS.get(device, BEST_LEVEL))
+            undo.callback(_C.set_cpu_backend, BEST_LEVEL)
+        if backend.is_gpu:
+            _C.tune(table, **TUNINGS.get(tuning, {}))
+            undo.callback(_C.tune, table)
+        yield backend
 
 
 def backend_fixture(names):
     @pytest.fixture(params=names)
     def fixture(request):
-        yield from use(request.param)
+        yield from use(request)
 
     return fixture
 
@@ -91,8 +125,9 @@ pair_backend = backend_fixture(PAIR_BACKENDS)
 host_backend = backend_fixture(["cpu", *list(LEVELS)[1:]])
 real_backend = backend_fixture(["cpu", "cuda"])
 gpu_backend = backend_fixture(["cuda"])
-emulated_backend = backend_fixture(["emulated"])
-device_backend = backend_fixture(["emulated", "cuda"])
+simulated_backend = backend_fixture(["simulated"])
+panel_backend = backend_fixture(["simulated80-blas", "simulated-panels"])
+device_backend = backend_fixture(["simulated", "cuda"])
 
 
 @pytest.fixture(autouse=True)

@@ -225,11 +225,12 @@ def geoopt_call(method, reference, kinds, draw, **traits):
 
 
 def geodesic_path(draw):
-    from flow_matching.path.scheduler import CondOTScheduler
+    schedulers = pytest.importorskip("flow_matching.path.scheduler")
 
     def fused(x, y, t, curv):
         manifold = compat.flow_matching.Lorentz(curv)
-        found = compat.flow_matching.GeodesicProbPath(CondOTScheduler(), manifold).sample(x, y, t)
+        path = compat.flow_matching.GeodesicProbPath(schedulers.CondOTScheduler(), manifold)
+        found = path.sample(x, y, t)
         return found.x_t, found.dx_t
 
     def reference(x, y, t, curv):

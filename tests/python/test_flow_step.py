@@ -87,13 +87,11 @@ def test_half_strided_and_empty_inputs(backend):
     assert backend(flow.guided_step, z[:0], cond[:0], None, 0.1, 1.0).shape == (0, 9)
 
 
-def test_one_launch_each_way(emulated_backend):
-    import emulated_cuda
-
+def test_one_launch_each_way(simulated_gpu):
     inputs = [x.requires_grad_() for x in torch.randn(3, 2, 50).unbind()]
-    before = emulated_cuda.launches()
-    flow.guided_step(*inputs, 0.1, 2.0, 0.5).sum().backward()
-    assert emulated_cuda.launches() - before == 2
+    with simulated_gpu.on() as counts:
+        flow.guided_step(*inputs, 0.1, 2.0, 0.5).sum().backward()
+    assert counts.launches == 2
 
 
 def test_a_device_turns_a_bad_rescale_into_nan(device_backend):

@@ -14,11 +14,11 @@ from samples import assert_gradients, assert_relative, gradients, points
 
 def launches(run):
     """Kernels, memsets and cuBLAS calls of lorentzflow's own."""
-    import emulated_cuda
+    import simulated_gpu
 
-    before = emulated_cuda.launches()
-    run()
-    return emulated_cuda.launches() - before
+    with simulated_gpu.on() as counts:
+        run()
+    return counts.launches
 
 
 def rollout_of(device, steps, classes=100, dim=512, **options):
@@ -28,13 +28,13 @@ def rollout_of(device, steps, classes=100, dim=512, **options):
 
 
 @pytest.mark.parametrize("op", ROW_OPS, ids=repr)
-def test_a_row_op_is_one_launch_each_way(emulated_backend, op):
+def test_a_row_op_is_one_launch_each_way(simulated_backend, op):
     inputs = op.inputs((32,), 512)
     assert launches(lambda: op.fused(*inputs)) == 1
     assert launches(lambda: gradients(op.fused, inputs)) == 2
 
 
-def test_a_point_with_its_velocity_is_one_launch_each_way(emulated_backend):
+def test_a_point_with_its_velocity_is_one_launch_each_way(simulated_backend):
     def sample(x, y, t):
         return sum(call_terms("geodesic_with_velocity", (x, y), (1.0, t), WITH_TIME))
 
@@ -51,7 +51,7 @@ def copies_of(run):
 
 @pytest.mark.parametrize("op", [ROW_OPS[6], ROW_OPS[11]], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_rows_are_not_copied(emulated_backend, op, dtype):
+def test_half_rows_are_not_copied(simulated_backend, op, dtype):
     *rows, _ = op.inputs((4,), 64, dtype=dtype)
     leaves = [row.requires_grad_() for row in rows]
     upstream = torch.ones_like(op.fused(*leaves))
@@ -59,33 +59,30 @@ def test_half_rows_are_not_copied(emulated_backend, op, dtype):
 
 
 @pytest.mark.parametrize(
-    ("classes", "dim", "always_blas", "wanted"),
-    [(20, 64, False, 2), (300, 8, False, 2), (300, 24, False, 3), (20, 64, True, 3)],
+    ("classes", "dim", "wanted"),
+    [(20, 64, 2), (300, 8, 2), (300, 24, 3)],
 )
-def test_the_launches_of_a_rollout_step(emulated_backend, classes, dim, always_blas, wanted):
-    import emulated_cuda
-
-    emulated_cuda.tune(always_blas=always_blas, small_panels=False)
+def test_the_launches_of_a_rollout_step(simulated_backend, classes, dim, wanted):
     one, three = (rollout_of("cpu", steps, classes, dim, radius=0.0) for steps in (1, 3))
     assert launches(three) - launches(one) == 2 * wanted
 
 
 @pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 6, 3), (HFM_OPS[1], 8, 6)])
-def test_the_launches_of_the_hfm_losses(emulated_backend, op, forward, backward):
+def test_the_launches_of_the_hfm_losses(simulated_backend, op, forward, backward):
     inputs = [value.requires_grad_() for value in op.inputs((32,), 64)]
     results = []
     assert launches(lambda: results.append(op.fused(*inputs)[0])) == forward
     assert launches(results[0].backward) == backward
 
 
-def test_the_total_of_an_hfm_loss_needs_no_launch_of_pytorchs(emulated_backend):
+def test_the_total_of_an_hfm_loss_needs_no_launch_of_pytorchs(simulated_backend):
     *rows, _, _, _ = (value.requires_grad_() for value in HFM_OPS[0].inputs((32,), 64))
     total = lf.hfm.flow_loss(*rows, torch.arange(32), step=0.1, temperature=0.1).total
     upstream = torch.ones_like(total)
     assert not copies_of(lambda: torch.autograd.grad(total, rows, upstream))
 
 
-def test_a_small_info_nce_is_five_launches(emulated_backend):
+def test_a_small_info_nce_is_five_launches(simulated_backend):
     x, y = points(2, 8, 64).requires_grad_()
     assert launches(lambda: lf.info_nce(x, y, temperature=0.1).backward()) == 5
 
@@ -97,7 +94,7 @@ class NoReads(TorchDispatchMode):
         return function(*arguments, **(options or {}))
 
 
-def test_no_rollout_step_reads_a_device_value(emulated_backend, monkeypatch):
+def test_no_rollout_step_reads_a_device_value(simulated_backend, monkeypatch):
     # On the CPU the stop flag may be read at once; a GPU's path is taken here.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     run, compact = rollout_of("cpu", 3, 5, 8), rollout_of("cpu", 3, 5, 8, compact=True)
@@ -171,16 +168,11 @@ def test_several_full_panels_under_loss_scaling(gpu_backend, dim, dtype):
     assert_gradients(fused, wanted, inputs, upstream=torch.tensor(65536.0))
 
 
-@pytest.mark.parametrize("always_blas", [False, True])
-def test_the_workspace_grows_linearly(emulated_backend, always_blas):
-    import emulated_cuda
-
-    emulated_cuda.tune(always_blas=always_blas, small_panels=True)
-
+def test_the_workspace_grows_linearly(panel_backend, simulated_gpu):
     def workspace(rows):
         x, y = points(2, rows, 8).requires_grad_()
         lf.info_nce(x, y, temperature=0.1, symmetric=True)
-        return emulated_cuda.last_workspace_bytes()
+        return simulated_gpu.last_workspace_bytes()
 
     small, medium, large = map(workspace, (256, 512, 768))
     assert large - medium == medium - small > 0

@@ -168,7 +168,7 @@ def test_long_constant_rows(pair_backend, dim):
 
 @pytest.mark.parametrize(("radius", "temperature"), [(1.0, 0.01), (6.0, 0.07)])
 def test_clip_features(pair_backend, clip_features, radius, temperature):
-    rows = 200 if pair_backend.emulated else 500
+    rows = 200 if pair_backend.simulated else 500
     image, text = (ref.expmap0(radius * part[:rows]).float() for part in clip_features)
     textbook = ref.textbook_pairwise_dist
     assert_relative(pair_backend(lf.pairwise_dist, image, text), textbook(image, text), 1e-4)
@@ -259,7 +259,7 @@ def test_more_entries_than_are_kept_between_sweeps(real_backend, n, m, symmetric
 @pytest.mark.parametrize("radius", [6.0, 10.0])
 def test_each_rows_loss_far_out_at_a_low_temperature(pair_backend, clip_features, radius):
     """The logits are near 2000, where float32 has steps of 1e-4."""
-    rows = 200 if pair_backend.emulated else 500
+    rows = 200 if pair_backend.simulated else 500
     image, text = (ref.expmap0(radius * part[:rows]).float() for part in clip_features)
     options = {"temperature": 0.01, "reduction": "none"}
     wanted = ref.info_nce(image, text, distances=ref.textbook_pairwise_dist, **options)
@@ -268,14 +268,11 @@ def test_each_rows_loss_far_out_at_a_low_temperature(pair_backend, clip_features
         assert_loss(pair_backend, image, text, 0.01, None, ref.textbook_pairwise_dist)
 
 
-def test_tensor_core_gradients_over_full_size_panels(emulated_backend):
+def test_tensor_core_gradients_over_full_size_panels(device_backend):
     """A GPU's own tuning, so each truncating sum is as long as it gets there."""
-    import emulated_cuda
-
-    emulated_cuda.tune(always_blas=False, small_panels=False)
     centres = points(20, 48, radius=5.0)
     x, y = (ref.geodesic(centres[torch.arange(4200) % 20], points(4200, 48), 0.6) for _ in "xy")
     inputs = [x.float(), y.float(), *torch.tensor([1.0, 0.07])]
     wanted = loss_of(ref.info_nce, symmetric=True, distances=ref.textbook_pairwise_dist)
-    fused = loss_of(lf.info_nce, symmetric=True)
+    fused = loss_of(partial(device_backend, lf.info_nce), symmetric=True)
     assert_gradients(fused, wanted, inputs, upstream=torch.tensor(65536.0))

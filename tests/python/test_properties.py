@@ -42,7 +42,7 @@ class Trial:
     """A random call. Each run gives a dict of its results and of some inputs' gradients."""
 
     def __init__(self, backend, name, seed):
-        work = 200_000 / (1 if name in PAIR_CALLS else 8) / (10 if backend.emulated else 1)
+        work = 200_000 / (1 if name in PAIR_CALLS else 8) / (10 if backend.simulated else 1)
         self.backend, self.draw, self.upstream = backend, Draw(seed, work), []
         self.call = CALLS[name](self.draw)
         floats = {k: x for k, x in enumerate(self.call.inputs) if is_float(x)}
@@ -82,7 +82,7 @@ class Trial:
             scale = size.max()
         terms = self.upstream[0].numel() / found.numel() if key[0] == "gradient" else 1
         computing = self.precision * (scale + max(terms, 1) ** 0.5 / 4)
-        if key[0] == "gradient" and self.backend.name in ("cuda", "emulated-blas"):
+        if key[0] == "gradient" and self.backend.name in ("cuda", "cuda-blas", "simulated80-blas"):
             computing *= 10  # the contract's 1e-3, for products from tensor cores
         return computing + limits.eps / 2 * (size + limits.tiny)
 
@@ -144,8 +144,10 @@ def one_extreme_row(trial):
 
     results = [key for key in found if key[0] == "result"]
     if math.isnan(factor):
+        one_row = all(x.dim() <= 1 for x in inputs if is_float(x))
         for key in results:
-            assert not (wanted[key].isnan() & ~by_row(found[key].isnan())).any(), "NaN is lost"
+            shown = found[key].isnan().any() if one_row else by_row(found[key].isnan())
+            assert not (wanted[key].isnan() & ~shown).any(), "NaN is lost"
     elif factor == tiny:
         # A row whose square underflows may count as 0.
         flushed = trial.reference(scaled(0.0))

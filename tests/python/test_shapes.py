@@ -192,8 +192,7 @@ def test_a_points_time_is_never_read(row_backend, op):
 
 @pytest.mark.parametrize("op", ALL_OPS, ids=repr)
 def test_results_repeat_bit_for_bit(backend, op):
-    """The emulator orders threads and blocks differently each time."""
-    inputs = op.inputs((150 if backend.emulated else 1500,), 70, device=backend.device)
+    inputs = op.inputs((150 if backend.simulated else 1500,), 70, device=backend.device)
     first = gradients(op.fused, inputs)
     torch.testing.assert_close(gradients(op.fused, inputs), first, rtol=0, atol=0)
 

@@ -1,0 +1,21 @@
+# Stands in for libcudart and libcublas, so whatever links it must link neither.
+add_library(simulator STATIC
+  control_flow.cpp cublas.cpp decoder.cpp memory.cpp parser.cpp races.cpp runtime.cpp scheduler.cpp
+  tensor_core.cpp warp.cpp instructions/collective.cpp instructions/float.cpp
+  instructions/integer.cpp instructions/memory.cpp instructions/move.cpp)
+target_include_directories(simulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+# The host must round as each instruction says, and fuse only where it is told to.
+target_compile_options(simulator PRIVATE -O3 -fopenmp-simd -ffp-contract=off -fno-math-errno
+                                         -fno-trapping-math)
+include(CheckCXXSourceRuns)
+check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" LF_HOST_HAS_AVX2)
+if(LF_HOST_HAS_AVX2)
+  target_compile_options(simulator PRIVATE -march=x86-64-v3)
+endif()
+
+Python_add_library(_simulated_gpu MODULE WITH_SOABI module.cpp tensors.cpp)
+target_link_libraries(_simulated_gpu PRIVATE ${cuda_kernels} simulator torch_libraries)
+# torch has loaded the real libraries by then, and their functions would be found first.
+target_link_options(_simulated_gpu PRIVATE LINKER:-Bsymbolic)
+set_target_properties(_simulated_gpu PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}" SKIP_BUILD_RPATH ON)
