@@ -96,11 +96,9 @@ py::dict cpu_levels() {
 // For tests and benchmarks: resets a back end's tuning, the GPU's by default, and changes these.
 void tune(const std::optional<py::capsule>& backend, const py::kwargs& changes) {
   static const std::map<std::string, int64_t PairTuning::*> kSizes{
-      {"blas_min_dim", &PairTuning::blas_min_dim},
-      {"blas_min_side", &PairTuning::blas_min_side},
-      {"blas_min_work", &PairTuning::blas_min_work},
+      {"tensor_cores_from", &PairTuning::tensor_cores_from},
+      {"panel_entries", &PairTuning::panel_entries},
       {"panel_rows", &PairTuning::panel_rows},
-      {"panel_columns", &PairTuning::panel_columns},
       {"blocks_wanted", &PairTuning::blocks_wanted},
       {"line_max_work", &PairTuning::line_max_work},
       {"chord_max_columns", &PairTuning::chord_max_columns}};

@@ -11,10 +11,13 @@
 #define LF_FN __host__ __device__ __forceinline__
 #define LF_LAMBDA __host__ __device__
 #define LF_UNROLL _Pragma("unroll")
-#define LF_KEEP_LOOP _Pragma("unroll 1")
+#define LF_PRAGMA(text) _Pragma(#text)
+#define LF_UNROLL_BY(count) LF_PRAGMA(unroll count)
+#define LF_KEEP_LOOP LF_UNROLL_BY(1)
 #else
 #define LF_FN inline
 #define LF_LAMBDA
 #define LF_UNROLL _Pragma("GCC unroll 16")
+#define LF_UNROLL_BY(count)
 #define LF_KEEP_LOOP
 #endif

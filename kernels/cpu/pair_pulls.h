@@ -102,7 +102,8 @@ template <class T, bool WantsCurvature, class Weights>
     for_each_vector<V>(columns, [&](int64_t j, auto... lanes) {
       const Cursor<T, decltype(lanes)...> cursor(tile.first_column + j, lanes...);
       const V growth = curv.growth(V::load(entries + j), sinh_length_at(j));
-      cursor.or_past_end(row.weight(cursor, growth), 0).store(entry_weights + j);
+      const V weight = row.weight(cursor, weights.column(tile.batch, cursor), growth);
+      cursor.or_past_end(weight, 0).store(entry_weights + j);
     });
   }
 

@@ -122,10 +122,10 @@ __global__ void __launch_bounds__(kBlock) sum_class(Labels problem, const T* row
   for (int64_t first = 0; first < problem.count; first += kWarp) {
     const int64_t own = first + lane_index();
     const bool belongs = own < problem.count && class_of(problem, own) == int64_t{blockIdx.x};
-    for (unsigned bits = __ballot_sync(kAllLanes, belongs); bits != 0; bits &= bits - 1) {
-      const T* row = rows + (first + __ffs(static_cast<int>(bits)) - 1) * problem.width;
+    for_each_bit(__ballot_sync(kAllLanes, belongs), [&](int lane) {
+      const T* row = rows + (first + lane) * problem.width;
       for (int64_t at = thread_index(); at < problem.width; at += kBlock) sums[at] += row[at];
-    }
+    });
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include "kernels/access.h"
 #include "kernels/cuda/platform.cuh"
-#include "kernels/math/number.h"
+#include "kernels/math/softmin.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -15,7 +15,8 @@ inline constexpr int kWarpsPerBlock = kBlock / kWarp;
 // No thread leaves a warp before its last shuffle, so every mask is full.
 inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 
-__device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
+// The mask tells the compiler that dividing this needs no correction for a sign.
+__device__ inline int thread_index() { return static_cast<int>(threadIdx.x & 1023); }
 __device__ inline int lane_index() { return thread_index() % kWarp; }
 __device__ inline int64_t warp_in_grid() {
   return int64_t{blockIdx.x} * kWarpsPerBlock + thread_index() / kWarp;
@@ -37,6 +38,40 @@ __device__ T sum_across(T value, int width = kWarp) {
   return value;
 }
 
+// For states with the same `nearest`.
+template <class T>
+__device__ Softmin<T> sum_across(const Softmin<T>& own) {
+  return {own.nearest, sum_across(own.sum), sum_across(own.spread), sum_across(own.total)};
+}
+
+// Lane l gets the warp's sum of values[l·Count/32]. Each step halves what a lane holds, so this
+// takes about one shuffle for each value, and not five.
+template <class T, int Count>
+__device__ __forceinline__ T sum_each_across(T (&values)[Count]) {
+  LF_UNROLL
+  for (int kept = Count / 2; kept > 0; kept /= 2) {
+    const int step = kept * (kWarp / Count);
+    const bool upper = (lane_index() & step) != 0;
+    LF_UNROLL
+    for (int k = 0; k < kept; ++k) {
+      const T sent = upper ? values[k] : values[k + kept];
+      values[k] = (upper ? values[k + kept] : values[k]) + __shfl_xor_sync(kAllLanes, sent, step);
+    }
+  }
+  return sum_across(values[0], kWarp / Count);
+}
+
+template <class T>
+__device__ T from_lane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+// From the lowest up.
+template <class F>
+__device__ __forceinline__ void for_each_bit(unsigned bits, const F& body) {
+  for (; bits != 0; bits &= bits - 1) body(__ffs(static_cast<int>(bits)) - 1);
+}
+
 template <class T>
 __device__ T least_across(T value) {
   LF_UNROLL
@@ -46,7 +81,7 @@ __device__ T least_across(T value) {
   return value;
 }
 
-// The block's sum, in thread 0. A kernel calls this at most once.
+// The block's sum, in thread 0. A barrier must come between two calls.
 template <int Threads, class T>
 __device__ T sum_block(const T& value) {
   using Reduce = cub::BlockReduce<T, Threads>;

@@ -1,9 +1,9 @@
 // What the GPU's two pair engines share: the choice of a path, the operands that it needs, their
-// product from cuBLAS, and the loops over lines.
+// product, and the loops over lines.
 #pragma once
 
 #include "kernels/cuda/blas.cuh"
-#include "kernels/cuda/pair_operands.cuh"
+#include "kernels/cuda/pair_kernels.cuh"
 #include "kernels/cursor.h"
 #include "kernels/pair/jobs.h"
 
@@ -35,26 +35,24 @@ __global__ void __launch_bounds__(kTotalThreads)
 }
 
 // Where the products come from. With kChords there are none: every entry is redone.
-enum class Path { kChords, kSharedMemory, kTensorCores, kGemm };
+enum class Path { kChords, kTensorCores, kGemm };
 
 template <class T>
-Path choose_path(const PairProblem<T>& p, Path if_small) {
-  const PairTuning tuning = pair_tuning();
-  const bool large = p.dim >= tuning.blas_min_dim && least(p.n, p.m) >= tuning.blas_min_side &&
-                     p.batch * p.n * p.m * p.dim >= tuning.blas_min_work;
-  if (!large || (kSingle<T> && !tuning.has_tensor_cores)) return if_small;
-  return kSingle<T> ? Path::kTensorCores : Path::kGemm;
+Path product_path() {
+  if (!kSingle<T>) return Path::kGemm;
+  // What counts is the GPU that the code was compiled for, which may be older than the one it is
+  // on.
+  cudaFuncAttributes code;
+  check(cudaFuncGetAttributes(&code, find_centres<T>));
+  return code.ptxVersion >= chosen_tuning.tensor_cores_from ? Path::kTensorCores : Path::kGemm;
 }
 
-// Relative to an entry's scale; see redo_threshold.
+// cuBLAS may add in any order, so its error is bounded by giving it this many terms at a time.
 template <class T>
-double product_error(Path path, int64_t dim) {
-  if (path == Path::kSharedMemory) return blocked_sum_error<T>(dim, kStageDepth<T>);
-  if (path != Path::kTensorCores) return blocked_sum_error<T>(dim, dim);
-  // Each term loses what lies 25 bits below the running sum, and the split operands keep 22 bits.
-  return double(least(dim, kTensorRun)) * 0x1p-25 + blocked_sum_error<T>(dim / kTensorRun, dim) +
-         0x1p-21;
-}
+inline constexpr int64_t kGemmRun = kSingle<T> ? 128 : 1024;
+
+inline constexpr int64_t kMaxGridDepth = 65535;
+inline constexpr int64_t kMaxPanelSide = int64_t{1} << 22;  // offsets within a tile fit an int
 
 template <class T>
 class EngineBase {
@@ -78,15 +76,20 @@ class EngineBase {
              bool centres)
       : context_(context),
         problem_(problem),
-        tuning_(pair_tuning()),
+        tuning_(chosen_tuning),
         path_(path),
-        threshold_(redo_threshold<T>(product_error<T>(path, problem.dim), options.strict)),
+        threshold_(redo_threshold<T>(path == Path::kTensorCores
+                                         ? tensor_product_error(problem.dim)
+                                         : blocked_sum_error<T>(problem.dim, kGemmRun<T>),
+                                     options.strict)),
         operands_{operand(problem.x, problem.n, options),
                   operand(problem.y, problem.m, options),
-                  problem.dim,
-                  stride(),
+                  static_cast<int>(problem.dim),
+                  static_cast<int>(stride()),
                   problem.curv,
-                  centres ? allocate<double>(context, problem.batch * problem.dim) : nullptr} {}
+                  centres ? allocate<double>(context, problem.batch * problem.dim) : nullptr,
+                  centres ? allocate<double>(context, problem.dim) : nullptr,
+                  path == Path::kTensorCores ? split_rows() : SplitRows{}} {}
 
   template <class WriteX>
   void prepare(const WriteX& write_x) const {
@@ -98,17 +101,42 @@ class EngineBase {
            operands_, write_x);
   }
 
-  // Fills the panel's products.
+  // Fills the panel's products, on the GEMM path.
   void multiply(const Blas& blas, const Panel<T>& panel) const {
-    const auto run = [&](auto* x, auto* y, int64_t width, int64_t depth, bool accumulate) {
-      blas.multiply({panel.batches, panel.rows, panel.columns, depth}, x_lines(panel, x, width),
-                    y_lines(panel, y, width, true), entries(panel, panel.products), accumulate);
-    };
-    if (path_ == Path::kGemm) run(operands_.x.z, operands_.y.z, stride(), stride(), false);
-    for (int64_t at = 0; path_ == Path::kTensorCores && at < stride(); at += kTensorRun) {
-      run(operands_.x.tripled + 3 * at, operands_.y.tripled + 3 * at, 3 * stride(),
-          3 * least(kTensorRun, stride() - at), at > 0);
+    blas.multiply({panel.batches, panel.rows, panel.columns, problem_.dim},
+                  x_lines(panel, operands_.x.z), y_lines(panel, operands_.y.z, true),
+                  entries(panel, panel.products), false, kGemmRun<T>);
+  }
+
+  Products products() const {
+    return path_ == Path::kTensorCores ? Products::kTensorCores : Products::kPanel;
+  }
+
+  // Near to square, so that the tiles in flight share their operands in L2.
+  dim3 grid_for(Products from, const Panel<T>& panel, int64_t most_across = INT64_MAX) const {
+    const int64_t side = tile_side(from);
+    const int64_t wanted =
+        ceil_div(tuning_.blocks_wanted * TensorProduct::kSide / side, panel.batches);
+    const int64_t down = ceil_div(panel.rows, side);
+    const auto square = static_cast<int64_t>(std::sqrt(double(wanted)));
+    const int64_t across =
+        least(least(ceil_div(panel.columns, side), most_across), most(square, wanted / down));
+    return {static_cast<unsigned>(across),
+            static_cast<unsigned>(least(down, ceil_div(wanted, across)))};
+  }
+
+  template <class Job>
+  void walk(Products from, dim3 grid, const Panel<T>& panel, const Job& job) const {
+    if constexpr (kSingle<T>) {
+      if (from == Products::kTensorCores) return walk<Products::kTensorCores>(grid, panel, job);
     }
+    walk<Products::kPanel>(grid, panel, job);
+  }
+  template <Products From, class Job>
+  void walk(dim3 grid, const Panel<T>& panel, const Job& job) const {
+    grid.z = static_cast<unsigned>(panel.batches);
+    launch_with_shared(context_, walk_panel<T, Job, From>, grid, Tile<T, From>::kThreads,
+                       Tile<T, From>::kSharedBytes, operands_, panel, threshold_, job);
   }
 
   // Tensor cores want rows that start on 16 bytes.
@@ -118,20 +146,20 @@ class EngineBase {
     return {allocate<__nv_bfloat16>(context_, count), allocate<__nv_bfloat16>(context_, count)};
   }
 
-  // A panel's lines of x, or of y, within an operand whose rows are `width` long.
+  // A panel's lines of x, or of y.
   template <class U>
-  Matrix<U> x_lines(const Panel<T>& panel, U* data, int64_t width) const {
-    return {data + (panel.first_batch * problem_.n + panel.first_row) * width, width,
-            problem_.n * width};
+  Matrix<U> x_lines(const Panel<T>& panel, U* data) const {
+    return {data + (panel.first_batch * problem_.n + panel.first_row) * stride(), stride(),
+            problem_.n * stride()};
   }
   template <class U>
-  Matrix<U> y_lines(const Panel<T>& panel, U* data, int64_t width, bool transposed = false) const {
-    return {data + (panel.first_batch * problem_.m + panel.first_column) * width, width,
-            problem_.m * width, transposed};
+  Matrix<U> y_lines(const Panel<T>& panel, U* data, bool transposed = false) const {
+    return {data + (panel.first_batch * problem_.m + panel.first_column) * stride(), stride(),
+            problem_.m * stride(), transposed};
   }
   template <class U>
   static Matrix<U> entries(const Panel<T>& panel, U* data, bool transposed = false) {
-    return {data, panel.stride, panel.rows * panel.stride, transposed};
+    return {data, panel.stride, int64_t{panel.rows} * panel.stride, transposed};
   }
 
   Context& context_;
@@ -142,11 +170,19 @@ class EngineBase {
   const PairOperands<T> operands_;
 
  private:
+  SplitRows split_rows() const {
+    const int64_t lines = problem_.batch * (problem_.n + problem_.m);
+    const int64_t padded = round_up(problem_.dim, kStageDepth);
+    return {allocate<__half>(context_, 2 * (padded * lines + TensorProduct::kSide * kStageDepth)),
+            lines};
+  }
+
   Operand<T> operand(const Strided<T>& rows, int64_t count, const PairOptions& options) const {
+    if (problem_.dim > 1 << 30)
+      throw std::runtime_error("lorentzflow: a row is too long for a GPU");
     Operand<T> out{Side<T>(context_, rows, problem_.batch, count, count)};
     const int64_t size = out.side.lines * stride();
     if (path_ == Path::kTensorCores) {
-      out.tripled = allocate<__half>(context_, 3 * size);
       out.unscale = allocate<float>(context_, out.side.lines);
       if (options.backward) out.planes = split_planes(size);
     } else if (path_ != Path::kChords) {

@@ -13,7 +13,7 @@ __device__ inline float widened(Bfloat16 value) {
   return __uint_as_float(static_cast<unsigned>(value) << 16);
 }
 
-// A position in a Source. `fetch` only loads, so that a thread can issue many before it waits.
+// A position in a Source. Fetching only loads, so that a thread can issue many before it waits.
 template <class T, bool Halves>
 class Cells {
  public:
@@ -22,23 +22,34 @@ class Cells {
     with_format<T, Halves>(source.data, format_, [&](const auto* data) { data_ = data + offset; });
   }
 
-  template <class Index>
-  __device__ T fetch(Index at) const {
+  // Calls body(fetch), where fetch(at) loads an element's bits.
+  template <class F>
+  __device__ __forceinline__ void with_fetch(const F& body) const {
     if constexpr (Halves) {
-      if (format_ != Format::kNative)
-        return __uint_as_float(static_cast<const std::uint16_t*>(data_)[at]);
+      if (format_ != Format::kNative) {
+        const auto* halves = static_cast<const std::uint16_t*>(data_);
+        return body([halves](auto at) { return __uint_as_float(halves[at]); });
+      }
     }
-    return static_cast<const T*>(data_)[at];
+    body([&](auto at) { return static_cast<const T*>(data_)[at]; });
   }
-  __device__ T widen(T fetched) const {
+  // Calls body(widen) if what was fetched still has to be converted.
+  template <class F>
+  __device__ __forceinline__ void with_widen(const F& body) const {
     if constexpr (Halves) {
-      const auto bits = static_cast<std::uint16_t>(__float_as_uint(fetched));
-      if (format_ == Format::kBfloat16) return widened(Bfloat16{bits});
-      if (format_ == Format::kFloat16) return widened(Float16{bits});
+      const auto bits = [](T fetched) {
+        return static_cast<std::uint16_t>(__float_as_uint(fetched));
+      };
+      if (format_ == Format::kBfloat16) body([=](T x) { return widened(Bfloat16{bits(x)}); });
+      if (format_ == Format::kFloat16) body([=](T x) { return widened(Float16{bits(x)}); });
     }
-    return fetched;
   }
-  __device__ T operator[](int64_t at) const { return widen(fetch(at)); }
+  __device__ T operator[](int64_t at) const {
+    T value;
+    with_fetch([&](const auto& fetch) { value = fetch(at); });
+    with_widen([&](const auto& widen) { value = widen(value); });
+    return value;
+  }
 
  private:
   const void* data_ = nullptr;

@@ -14,12 +14,11 @@ class LineEngine : public EngineBase<T> {
   using Base::context_, Base::problem_;
 
  public:
-  static constexpr bool kOwnsLines = true;
-  static constexpr int64_t row_slots = 1;     // NOLINT(readability-identifier-naming)
-  static constexpr int64_t column_slots = 1;  // NOLINT(readability-identifier-naming)
+  static constexpr bool kClosesLines = true;
+  static constexpr bool kOneSided = true;
 
   static bool suits_loss(const PairProblem<T>& p, const Contrast<T>& options) {
-    const PairTuning tuning = pair_tuning();
+    const PairTuning& tuning = chosen_tuning;
     return !options.symmetric && most(p.n, p.m) <= tuning.line_max_side &&
            p.batch * p.n * p.m * most(p.dim, kWarp) <= tuning.line_max_work;
   }
@@ -34,8 +33,17 @@ class LineEngine : public EngineBase<T> {
                Base::path_ != Path::kChords} {
     Base::prepare(write_x);
     if (!lines_.has_products) return;
-    Base::multiply(Blas(context),
-                   {0, problem.batch, 0, problem.n, 0, problem.m, problem.m, lines_.gaps});
+    const Panel<T> panel{.batches = problem.batch,
+                         .rows = static_cast<int>(problem.n),
+                         .columns = static_cast<int>(problem.m),
+                         .stride = static_cast<int>(problem.m),
+                         .products = lines_.gaps};
+    if (Base::path_ == Path::kGemm) {
+      Base::multiply(Blas(context), panel);
+    } else if constexpr (kSingle<T>) {
+      constexpr Products kFrom = Products::kTensorCores;
+      Base::template walk<kFrom>(Base::grid_for(kFrom, panel), panel, ProductsJob{});
+    }
   }
 
   // Runs kernel(lines, arguments...) with a block for each row of x.
@@ -46,7 +54,8 @@ class LineEngine : public EngineBase<T> {
   }
 
   template <class Close>
-  void sweep(const SoftminJob<T>& job, const Close& close) const {
+  void sweep(const SoftminJob<T>& job, int64_t /*first*/, int64_t /*count*/,
+             const Close& close) const {
     for_each_row(fold_line<T, Close>, job, close);
   }
 
@@ -66,11 +75,12 @@ class LineEngine : public EngineBase<T> {
 
  private:
   static Path path_for(const PairProblem<T>& p) {
-    const PairTuning tuning = pair_tuning();
+    const PairTuning& tuning = chosen_tuning;
     const bool few =
         p.m <= tuning.chord_max_columns && p.batch * p.n * p.m * p.dim <= tuning.line_max_work;
     const bool gains_from_product = p.n > 1 && p.dim > kSoloRedoDim && !few;
-    return choose_path(p, gains_from_product ? Path::kGemm : Path::kChords);
+    const bool one_panel = p.batch <= kMaxGridDepth && most(p.n, p.m) <= kMaxPanelSide;
+    return gains_from_product && one_panel ? product_path<T>() : Path::kChords;
   }
 
   const Lines<T> lines_;

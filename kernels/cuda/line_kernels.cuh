@@ -22,26 +22,23 @@ struct Lines {
   __device__ __forceinline__ T* find_gaps(int64_t forced) const {
     const int64_t line = blockIdx.x;
     const int64_t batch = line / operands.x.side.count;
-    const Entries<T> entries{operands, positive_value(operands.curv), threshold, batch};
     T* const own = gaps + line * columns();
     // A warp redoes its entries one after another, so without products each gets an equal share.
     const int place = has_products ? thread_index()
                                    : lane_index() * (kLineThreads / kWarp) + thread_index() / kWarp;
-    Entry<T> entry;
-    entry.row = line - batch * operands.x.side.count;
-    entry.x = operands.x.side.polar(line);
+    const int64_t row = line - batch * operands.x.side.count;
+    const Polar<T> x = operands.x.side.polar(line);
     for (int64_t first = 0; first < columns(); first += kLineThreads) {
-      entry.column = first + place;
-      entry.valid = entry.column < columns();
-      const int64_t y_line = batch * columns() + (entry.valid ? entry.column : 0);
-      entry.y = operands.y.side.polar(y_line);
-      const T product =
-          has_products && entry.valid
-              ? own[entry.column] * operands.x.scale_of(line) * operands.y.scale_of(y_line)
-              : T(0);
-      entries.set_gap(entry, PairTerms<T>(entry.x, entry.y), product,
-                      !has_products || entry.column == forced);
-      if (entry.valid) own[entry.column] = entry.gap;
+      const int64_t column = first + place;
+      const bool valid = column < columns();
+      const Polar<T> y = operands.y.side.polar(batch * columns() + (valid ? column : 0));
+      const T scale = PairTerms<T>(x, y).scale;
+      GapTerms<T> terms(x, y, scale - (has_products && valid ? own[column] : T(0)));
+      const bool redone =
+          valid && (!has_products || column == forced || terms.cancelled(scale, threshold));
+      const T angular = exact_angular<T, 64 / sizeof(T)>(operands, batch, row, column, redone);
+      if (redone) terms.redo(angular);
+      if (valid) own[column] = terms.gap;
     }
     __syncthreads();
     return own;
@@ -71,7 +68,7 @@ __global__ void __launch_bounds__(kLineThreads, 1)
     const T growth = growth_at(j);
     state.add(growth, excess_over(state.nearest, growth), base, sharpness);
   }
-  state = {state.nearest, sum_across(state.sum), sum_across(state.spread), sum_across(state.total)};
+  state = sum_across(state);
   if (lane_index() != 0) return;
   job.rows.set(line, state);
   if (target >= 0 && target < lines.columns()) job.target_growth[line] = curv.growth(gaps[target]);
@@ -114,8 +111,10 @@ __global__ void __launch_bounds__(kLineThreads, 1)
     const T gap =
         lines.gaps[(batch * lines.operands.x.side.count + row) * lines.columns() + column];
     const T sinh_length = curv.sinh_length(gap);
-    const T weight = weights.row(batch, row, curv)
-                         .weight(ColumnCursor<T>{column}, curv.growth(gap, sinh_length));
+    const ColumnCursor<T> cursor{column};
+    const T weight =
+        weights.row(batch, row, curv)
+            .weight(cursor, weights.column(batch, cursor), curv.growth(gap, sinh_length));
     const Pull<T> pull =
         pull_of<Weights::kValue>(curv, own.polar(line), other.polar(batch * partners + k), gap,
                                  sinh_length, curv.distance(gap, sinh_length), weight);

@@ -1,4 +1,5 @@
-// From a thread's product to its gap on the GPU, redone from the rows where it has cancelled.
+// From a thread's product to its gap or angle on the GPU, redone from the rows where it has
+// cancelled.
 #pragma once
 
 #include "kernels/cuda/halves.cuh"
@@ -20,81 +21,71 @@ struct ColumnCursor {
   __device__ bool is(int64_t index) const { return index == column; }
 };
 
-// The lanes of a warp hold entries of one row.
+// An entry's gap, with the interface of AngleTerms.
 template <class T>
-struct Entry {
-  int64_t row;
-  int64_t column;
-  bool valid;  // inside the problem; other threads only keep the warp whole
-  bool redone;
+struct GapTerms {
+  T radial;
   T gap;
-  Polar<T> x;
-  Polar<T> y;
+
+  GapTerms() = default;
+  __device__ GapTerms(const Polar<T>& x, const Polar<T>& y, T angular)
+      : radial(PairTerms<T>(x, y).radial), gap(radial + angular) {}
+  __device__ bool cancelled(T scale, T threshold) const { return gap < threshold * scale; }
+  __device__ bool flipped() const { return false; }
+  __device__ void redo(T angular) { gap = radial + angular; }
 };
 
-// The entries of one batch entry. The whole warp must make each call.
-template <class T>
-struct Entries {
-  const PairOperands<T>& operands;
-  T curv;
-  T threshold;
-  int64_t batch;
+// The angular term of each lane's entry that is `wanted`, from its chord. The whole warp calls
+// this, with entries of one row. A lane loads `Items` components before it waits for any.
+template <class T, int Items = 32 / sizeof(T)>
+__device__ __forceinline__ T exact_angular(const PairOperands<T>& operands, int64_t batch,
+                                           int64_t row, int64_t column, bool wanted,
+                                           bool flipped = false) {
+  const Side<T>& x = operands.x.side;
+  const Side<T>& y = operands.y.side;
+  const int64_t x_line = batch * x.count + row;
+  const int64_t y_line = batch * y.count + column;
+  wanted = wanted && (flipped || !same_row(x.polar(x_line), y.polar(y_line)));
+  const unsigned lanes = __ballot_sync(kAllLanes, wanted);
+  if (lanes == 0) return 0;
 
-  __device__ __forceinline__ void set_gap(Entry<T>& entry, const PairTerms<T>& terms, T product,
-                                          bool forced) const {
-    const Side<T>& x = operands.x.side;
-    entry.gap = terms.gap(product);
-    entry.redone = entry.valid && entry.gap < threshold * terms.scale;
-    if (entry.redone && same_row(x.polar(batch * x.count + entry.row), entry.y)) {
-      entry.redone = false;
-      entry.gap = 0;
-    }
-    entry.redone |= entry.valid && forced;
-    const T angular = exact_angular(entry, false);
-    if (entry.redone) entry.gap = terms.radial + angular;
-  }
-
-  __device__ __forceinline__ AngleTerms<T> angle_terms(Entry<T>& entry, const PairTerms<T>& pair,
-                                                       T product) const {
-    AngleTerms<T> terms(entry.x, entry.y, pair.scale - product);
-    entry.redone = entry.valid && terms.cancelled(pair.scale, threshold);
-    const T exact = exact_angular(entry, terms.flipped());
-    if (entry.redone) terms.redo(exact);
-    return terms;
-  }
-
- private:
-  // The angular term of a redone entry.
-  __device__ __forceinline__ T exact_angular(const Entry<T>& entry, bool flipped) const {
-    if (operands.dim <= kSoloRedoDim) {
-      return entry.redone ? angular_of(entry.row, entry.column, flipped, false) : 0;
-    }
-    T own = 0;
-    for (unsigned bits = __ballot_sync(kAllLanes, entry.redone); bits != 0; bits &= bits - 1) {
-      const int owner = __ffs(static_cast<int>(bits)) - 1;
-      const int64_t column = __shfl_sync(kAllLanes, entry.column, owner);
-      const bool owner_flipped = __shfl_sync(kAllLanes, int{flipped}, owner) != 0;
-      const T angular = angular_of(entry.row, column, owner_flipped, true);
-      if (owner == lane_index()) own = angular;
-    }
-    return own;
-  }
-
-  // By one thread, or by the whole warp.
-  __device__ T angular_of(int64_t row, int64_t column, bool flipped, bool by_warp) const {
-    const Side<T>& x = operands.x.side;
-    const Side<T>& y = operands.y.side;
-    const Chord<T> chord(x.norm[batch * x.count + row], y.norm[batch * y.count + column], curv,
-                         flipped);
-    const T* x_row = row_at(x.source, batch, row);
-    const T* y_row = row_at(y.source, batch, column);
-    T squares = 0;
-    for (int64_t at = by_warp ? lane_index() : 0; at < operands.dim; at += by_warp ? kWarp : 1) {
-      const T element = chord.element(x_row[at], y_row[at]);
+  const Chord<T> chord(x.norm[x_line], wanted ? y.norm[y_line] : 1, positive_value(operands.curv),
+                       flipped);
+  const T* const x_row = row_at(x.source, batch, row);
+  T squares = 0;
+  if (operands.dim <= kSoloRedoDim) {
+    LF_KEEP_LOOP
+    for (int at = 0; wanted && at < operands.dim; ++at) {
+      const T element = chord.element(x_row[at], row_at(y.source, batch, column)[at]);
       squares = fma(element, element, squares);
     }
-    return chord.angular(by_warp ? sum_across(squares) : squares);
+    return chord.angular(squares);
   }
-};
+  for_each_bit(lanes, [&](int owner) {
+    const T* const y_row = row_at(y.source, batch, from_lane(column, owner));
+    const T high = from_lane(chord.high, owner);
+    const T low = from_lane(chord.low, owner);
+    T sum = 0;
+    LF_KEEP_LOOP
+    for (int first = lane_index(); first < operands.dim; first += Items * kWarp) {
+      T xs[Items];
+      T ys[Items];
+      LF_UNROLL
+      for (int k = 0; k < Items; ++k) {
+        const bool inside = first + k * kWarp < operands.dim;
+        xs[k] = inside ? x_row[first + k * kWarp] : T(0);
+        ys[k] = inside ? y_row[first + k * kWarp] : T(0);
+      }
+      LF_UNROLL
+      for (int k = 0; k < Items; ++k) {
+        const T element = chord_element(high, low, xs[k], ys[k]);
+        sum = fma(element, element, sum);
+      }
+    }
+    sum = sum_across(sum);
+    if (owner == lane_index()) squares = sum;
+  });
+  return chord.angular(squares);
+}
 
 }  // namespace lf::inline LF_TARGET

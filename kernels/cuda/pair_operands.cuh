@@ -2,18 +2,10 @@
 // finishing gradients.
 #pragma once
 
-#include "kernels/cuda/collectives.cuh"
+#include "kernels/cuda/tensor_product.cuh"
 #include "kernels/pair/side.h"
 
 namespace lf::inline LF_TARGET {
-
-// Tensor cores truncate as they accumulate, so their error grows with the length of a sum. One
-// call covers at most this many components; calls are added up with proper rounding.
-inline constexpr int64_t kTensorRun = 1024;
-
-// Components that the tile kernel stages at a time, which is also the length of a run of its sums.
-template <class T>
-inline constexpr int kStageDepth = kSingle<T> ? 32 : 8;
 
 // A value as the sum of two bfloat16, in two planes. That is 16 bits over the whole range of float,
 // so weights of any size need no scaling.
@@ -21,10 +13,13 @@ struct SplitPlanes {
   __nv_bfloat16* high = nullptr;
   __nv_bfloat16* low = nullptr;
 
-  __device__ void set(int64_t index, float value) const {
-    const __nv_bfloat16 rounded = __float2bfloat16_rn(value);
-    high[index] = rounded;
-    low[index] = __float2bfloat16_rn(value - __bfloat162float(rounded));
+  // The conversion of a pair is four times as fast as that of one.
+  template <class Index>
+  __device__ void set(Index index, float value, bool wanted = true) const {
+    const float rounded = __high2float(__floats2bfloat162_rn(0, value));
+    const __nv_bfloat162 parts = __floats2bfloat162_rn(rounded, value - rounded);
+    if (wanted) high[index] = parts.x;
+    if (wanted) low[index] = parts.y;
   }
 };
 
@@ -32,48 +27,45 @@ struct SplitPlanes {
 template <class T>
 struct Operand {
   Side<T> side;
-  T* z = nullptr;  // (lines, stride)
-  // (lines, 3·stride). Each run holds x's [low, high, high] or y's [high, low, high], so one
-  // product gives the three terms that matter, the small ones first.
-  __half* tripled = nullptr;
-  float* unscale = nullptr;  // the power of two that `tripled` was divided by
+  T* z = nullptr;            // (lines, stride)
+  float* unscale = nullptr;  // the power of two that each row of `halves` was divided by
   SplitPlanes planes{};      // (lines, stride), for the backward products
-
-  // What a product from cuBLAS is multiplied by.
-  __device__ T scale_of(int64_t line) const { return unscale ? unscale[line] : 1; }
 };
 
 template <class T>
 struct PairOperands {
   Operand<T> x;
   Operand<T> y;
-  int64_t dim;
-  int64_t stride;
+  int dim;
+  int stride;
   Scalar<T> curv;
-  double* centres;  // (batch, dim); null for no centring
+  double* centres;      // (batch, dim); null for no centring
+  double* key_weights;  // (dim,), beside the centres
+  SplitRows halves;     // x's lines, then y's
 
-  __device__ double centre(int64_t batch, int64_t at) const {
-    return centres ? centres[batch * dim + at] : 0.0;
+  __device__ double centre(int64_t batch, int at) const {
+    return centres ? __ldg(centres + batch * dim + at) : 0.0;
   }
 };
 
 // The part of the problem that one launch covers: whole batch entries, or a rectangle of one.
 template <class T>
 struct Panel {
-  int64_t first_batch;
-  int64_t batches;
-  int64_t first_row;
-  int64_t rows;
-  int64_t first_column;
-  int64_t columns;
-  int64_t stride;  // of buffers shaped (batches, rows, stride)
-  T* products;     // from cuBLAS; null if the tiles form their own
+  int64_t batches = 0;
+  int rows = 0;
+  int columns = 0;
+  int stride = 0;         // of buffers shaped (batches, rows, stride)
+  T* products = nullptr;  // that tiles read; or, if they form their own, where they leave them
+  // Last, because nvcc 13.0 can drop the names from a designated initialiser that skips a member.
+  int64_t first_batch = 0;
+  int64_t first_row = 0;
+  int64_t first_column = 0;
 };
 
-inline constexpr int kCentreThreads = 512;
+inline constexpr int kCentreThreads = 1024;
 
 template <class T>
-__global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> operands) {
+__global__ void __launch_bounds__(kCentreThreads, 1) find_centres(PairOperands<T> operands) {
   __shared__ double inverse_norms[kCentreSample];
   const Side<T>& y = operands.y.side;
   const int64_t batch = blockIdx.x;
@@ -83,7 +75,8 @@ __global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> o
   for (int k = thread_index() / kWarp; k < sample; k += kCentreThreads / kWarp) {
     const T* row = row_at(y.source, batch, k * spacing);
     double squares = 0;
-    for (int64_t at = lane_index(); at < operands.dim; at += kWarp) {
+    LF_UNROLL_BY(16)
+    for (int at = lane_index(); at < operands.dim; at += kWarp) {
       squares += double(row[at]) * row[at];
     }
     squares = sum_across(squares);
@@ -92,9 +85,10 @@ __global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> o
   }
   __syncthreads();
 
-  for (int64_t at = thread_index(); at < operands.dim; at += kCentreThreads) {
+  for (int at = thread_index(); at < operands.dim; at += kCentreThreads) {
     double sum = 0;
     int used = 0;
+    LF_UNROLL_BY(16)
     for (int k = 0; k < sample; ++k) {
       const double inverse = inverse_norms[k];
       const double element = row_at(y.source, batch, k * spacing)[at];
@@ -102,66 +96,80 @@ __global__ void __launch_bounds__(kCentreThreads) find_centres(PairOperands<T> o
       used += inverse > 0;
     }
     operands.centres[batch * operands.dim + at] = used > 0 ? sum / used : 0;
+    if (batch == 0) operands.key_weights[at] = key_weight(at);
+  }
+}
+
+// store(at, load(at)) for this lane's share of a row. The compiler would not move a load above a
+// store, so several are issued first.
+template <class Load, class Store>
+__device__ __forceinline__ void for_each_batched(int count, const Load& load, const Store& store) {
+  constexpr int kItems = 4;
+  for (int first = lane_index(); first < count; first += kItems * kWarp) {
+    decltype(load(0)) items[kItems];
+    LF_UNROLL
+    for (int k = 0; k < kItems; ++k) items[k] = load(min(first + k * kWarp, count - 1));
+    LF_UNROLL
+    for (int k = 0; k < kItems; ++k) {
+      if (first + k * kWarp < count) store(first + k * kWarp, items[k]);
+    }
   }
 }
 
 template <class T>
 __device__ void prepare_line(const PairOperands<T>& operands, const Operand<T>& operand,
-                             int64_t line, bool is_x) {
+                             int64_t line) {
   const Side<T>& side = operand.side;
-  const int64_t dim = operands.dim;
-  const int64_t stride = operands.stride;
+  const int dim = operands.dim;
+  const int stride = operands.stride;
   const int64_t batch = line / side.count;
   const T* row = row_at(side.source, batch, line - batch * side.count);
 
   double squares = 0;
   double key = 0;
-  for (int64_t at = lane_index(); at < dim; at += kWarp) {
+  LF_UNROLL_BY(4)
+  for (int at = lane_index(); at < dim; at += kWarp) {
     const double element = row[at];
     squares += element * element;
-    if (operands.centres) key += element * key_weight(at);
+    if (operands.centres) key += element * operands.key_weights[at];
   }
   squares = sum_across(squares);
   // A problem too small to centre is too small to gain from keys.
   key = operands.centres ? sum_across(key) : NAN;
   const bool usable = usable_row<T>(squares);
   const double norm = row_norm<T>(squares);
-  const auto z_at = [&](int64_t at) {
+  const auto z_at = [&](int at) {
     return norm > 0 && at < dim ? row[at] - norm * operands.centre(batch, at) : 0.0;
   };
 
   double squared_z = squares;
-  if (operand.z || operand.tripled) {
+  if (operand.z || operand.unscale) {
     squared_z = 0;
-    for (int64_t at = lane_index(); at < stride; at += kWarp) {
-      const double element = z_at(at);
-      squared_z += element * element;
-      if (operand.z) operand.z[line * stride + at] = T(element);
-      if (operand.planes.high) operand.planes.set(line * stride + at, float(element));
-    }
+    LF_UNROLL_BY(4)
+    for (int at = lane_index(); at < dim; at += kWarp) squared_z += z_at(at) * z_at(at);
     squared_z = sum_across(squared_z);
   }
   if (lane_index() == 0) {
     side.set(line, make_polar<T>(usable, norm, squared_z, key, positive_value(operands.curv)),
              []<class U>(double value, U* at) { *at = U(value); });
   }
-  if (!operand.tripled) return;
+  if (!operand.z && !operand.unscale) return;
 
   // A norm just under 2^14 keeps the high part finite and the low part clear of underflow.
-  const double unscale = ldexp(1.0, ilogb(fmax(sqrt(squared_z), 1e-30)) - 13);
-  const double scale = 1 / unscale;
-  if (lane_index() == 0) operand.unscale[line] = float(unscale);
-  for (int64_t at = lane_index(); at < stride; at += kWarp) {
-    const float element = float(z_at(at) * scale);
-    const __half high = __float2half_rn(element);
-    const __half low = __float2half_rn(element - __half2float(high));
-    const int64_t first = at / kTensorRun * kTensorRun;
-    const int64_t run = least(kTensorRun, stride - first);
-    __half* out = operand.tripled + 3 * (line * stride + first) + (at - first);
-    out[0] = is_x ? low : high;
-    out[run] = is_x ? high : low;
-    out[2 * run] = high;
-  }
+  const int exponent = (ilogb(fmax(squared_z, 1e-60)) >> 1) - 13;
+  const auto power_of_two = [](int power) { return __int_as_float((127 + power) << 23); };
+  const float scale = power_of_two(-exponent);
+  if (lane_index() == 0 && operand.unscale) operand.unscale[line] = power_of_two(exponent);
+  for_each_batched((dim + kStageDepth - 1) / kStageDepth * kStageDepth,
+                   [&](int at) { return T(z_at(at)); },
+                   [&](int at, T element) {
+                     if (operand.unscale)
+                       operands.halves.set(warp_in_grid(), at, float(element) * scale);
+                     if (at >= stride) return;
+                     if (operand.z) operand.z[line * stride + at] = element;
+                     if (operand.planes.high)
+                       operand.planes.set(line * stride + at, float(element));
+                   });
 }
 
 // The rows of x are in memory already.
@@ -177,9 +185,9 @@ __global__ void __launch_bounds__(kBlock, 1)
   const int64_t x_lines = operands.x.side.lines;
   if (line < x_lines) {
     write_x();
-    prepare_line(operands, operands.x, line, true);
+    prepare_line(operands, operands.x, line);
   } else if (line - x_lines < operands.y.side.lines) {
-    prepare_line(operands, operands.y, line - x_lines, false);
+    prepare_line(operands, operands.y, line - x_lines);
   }
 }
 
@@ -193,13 +201,18 @@ __global__ void __launch_bounds__(kBlock, 1)
   const int64_t line = first_line + index;
   const int64_t batch = line / side.count;
   const T* row = row_at(side.source, batch, line - batch * side.count);
-  const RowGradient gradient = sums.gradient(side, line, positive_value(operands.curv));
+  const RowGradient gradient =
+      sums.gradient(side, line, positive_value(operands.curv), lane_index(), kWarp,
+                    [](double sum) { return sum_across(sum); });
   products += index * operands.stride;
   out += line * (operands.dim + time_column) + time_column;
   if (time_column > 0 && lane_index() == 0) out[-1] = 0;
-  for (int64_t at = lane_index(); at < operands.dim; at += kWarp) {
-    out[at] = T(gradient.element<double>(row[at], operands.centre(batch, at), products[at]));
-  }
+  for_each_batched(
+      operands.dim,
+      [&](int at) {
+        return T(gradient.element<double>(row[at], operands.centre(batch, at), products[at]));
+      },
+      [&](int at, T element) { out[at] = element; });
 }
 
 }  // namespace lf::inline LF_TARGET

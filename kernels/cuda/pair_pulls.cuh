@@ -6,16 +6,27 @@
 
 namespace lf::inline LF_TARGET {
 
-// A panel's pulls. Redone entries would cancel in the matrix products, so they are 0 there and are
-// kept in `close`, marked by one 64-bit word for each line of each tile.
+// A bit for each entry of a panel, in words along its rows or along its columns.
+struct Marks {
+  unsigned* data = nullptr;  // (batches, lines, words)
+  int lines = 0;
+  int words = 0;
+
+  __device__ unsigned* of(int64_t batch, int line) const {
+    return data + (batch * lines + line) * words;
+  }
+};
+
+// A panel's pulls. Redone entries would cancel in the matrix products, so they are 0 there, and are
+// marked and kept in `close`.
 template <class T>
 struct PullPanel {
   T* pulls = nullptr;  // or `planes`, on the tensor-core path
   SplitPlanes planes{};
   T* close = nullptr;
   bool* flipped = nullptr;  // beside `close`, for angles: whether the chord turns y round
-  std::uint64_t* row_marks = nullptr;     // (batches, rows, tiles across)
-  std::uint64_t* column_marks = nullptr;  // (batches, columns, tiles down)
+  Marks rows{};
+  Marks columns{};
 };
 
 template <class T, class Weights>
@@ -23,153 +34,142 @@ struct PullJob {
   Weights weights;
   PullPanel<T> out;
   LineSums<T> x;
-  LineSums<T> y;
+  LineSums<T> y;  // two slots for each row of blocks
   double* bends;  // one per block; null if curvature needs no gradient
 };
 
-// A tile's pulls on their way to the panel and to the lines' sums.
-template <class T, class Weights>
-struct TilePulls {
-  using Marks = unsigned[2 * kTile];  // a word for each half of a row
-  const Tile<T>& tile;
-  const PullJob<T, Weights>& job;
-  Marks& marks;
-
-  // By the whole warp.
-  __device__ __forceinline__ void mark(const TileEntry<T>& entry) const {
-    const unsigned redone = __ballot_sync(kAllLanes, entry.redone);
-    if (lane_index() == 0) marks[2 * entry.i + entry.j / kWarp] = redone;
+template <class T, Products From, class Terms>
+__device__ __forceinline__ void keep_close(const Tile<T, From>& tile, const PullPanel<T>& out,
+                                           const EntryBatch<T, Terms>& entries,
+                                           const Pull<T> (&pulls)[kBatch]) {
+  const int row = tile.top + entries.i;
+  const int column = tile.left + entries.j;
+  unsigned own = 0;
+  LF_UNROLL
+  for (int k = 0; k < kBatch; ++k) {
+    const unsigned lanes = __ballot_sync(kAllLanes, entries.redone[k]);
+    if (lanes != 0 && lane_index() == 0) out.rows.of(blockIdx.z, row + k)[column / kWarp] = lanes;
+    if (!entries.redone[k]) continue;
+    own |= 1U << k;
+    const int64_t at = tile.in_panel(entries.i + k, entries.j);
+    out.close[at] = pulls[k].pull;
+    if (out.flipped) out.flipped[at] = entries.terms[k].flipped();
   }
+  if (own != 0) out.columns.of(blockIdx.z, column)[row / kWarp] |= own << row % kWarp;
+}
 
-  __device__ __forceinline__ void keep(const TileEntry<T>& entry, T pull) const {
-    tile.set(entry.i, entry.j, pull);
-    const int64_t at = tile.in_panel(entry.i, entry.j);
-    const T far = entry.redone ? T(0) : pull;
-    if (entry.redone) job.out.close[at] = pull;
-    if (job.out.pulls) {
-      job.out.pulls[at] = far;
-    } else {
-      job.out.planes.set(at, float(far));
+// Sends pull_at(entries, k) of each entry to the panel and to the lines' sums.
+template <class Terms, bool Bends, class T, Products From, class Weights, class F>
+__device__ __forceinline__ void pull_tile(const Tile<T, From>& tile, const PullJob<T, Weights>& job,
+                                          const F& pull_at) {
+  T column_angular = 0;
+  T column_radial = 0;
+  T bend = 0;
+  auto at = static_cast<int>(tile.in_panel(tile.half() * tile.kHalfSide, tile.own()));
+  tile.template for_each_batch<Terms>([&](const EntryBatch<T, Terms>& entries) {
+    Pull<T> pulls[kBatch];
+    T far[kBatch];
+    T of_rows[2 * kBatch];
+    LF_UNROLL
+    for (int k = 0; k < kBatch; ++k) {
+      pulls[k] = pull_at(entries, k);
+      far[k] = entries.redone[k] ? T(0) : pulls[k].pull;
+      of_rows[2 * k] = far[k] * entries.y[kNorm];
+      of_rows[2 * k + 1] = pulls[k].radial_x;
+      column_angular = fma(far[k], entries.x[k][kNorm], column_angular);
+      column_radial += pulls[k].radial_y;
+      if constexpr (Bends) bend += pulls[k].bend;
     }
-  }
-
-  // A line's radial sum is known(whether it is a row, its index) plus each entry's
-  // share(pull, the line's polar, the other line's).
-  template <class Known, class Share>
-  __device__ __forceinline__ void sum_lines(const Known& known, const Share& share) const {
-    const auto sum_line = [&](const LineSums<T>& sums, int64_t at, const Polar<T>& polar, int count,
-                              std::uint64_t redone, T radial, const auto& read, const auto& other) {
-      T angular = 0;
-      for (int k = 0; k < count; ++k) {
-        const T pull = read(k);
-        const Polar<T> across = other(k);
-        angular += (redone >> k & 1) != 0 ? T(0) : pull * across[kNorm];
-        radial += share(pull, polar, across);
+    if (entries.any_redone) keep_close(tile, job.out, entries, pulls);
+    if (!kSingle<T> || (From == Products::kPanel && job.out.pulls)) {
+      LF_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (entries.valid[k]) job.out.pulls[at + k * tile.panel.stride] = far[k];
       }
-      sums.angular[at] += angular;
-      sums.radial[at] += radial;
-    };
-    const Panel<T>& panel = tile.panel;
-    const Side<T>& x = tile.operands.x.side;
-    const Side<T>& y = tile.operands.y.side;
-    const int64_t batch = tile.batch - panel.first_batch;
-    tile.for_each_line(
-        [&](int i) {
-          if (!job.x.angular) return;
-          const std::uint64_t right = marks[2 * i + 1];
-          const std::uint64_t redone = marks[2 * i] | right << kWarp;
-          job.out.row_marks[(batch * panel.rows + tile.top + i) * ceil_div(panel.columns, kTile) +
-                            tile.left / kTile] = redone;
-          sum_line(
-              job.x, blockIdx.x * x.lines + tile.x_line(i), tile.x_polar(i), tile.columns, redone,
-              known(true, i), [&](int j) { return tile.get(i, j); },
-              [&](int j) { return tile.y_polar(j); });
-        },
-        [&](int j) {
-          if (!job.y.angular) return;
-          std::uint64_t redone = 0;
-          for (int i = 0; i < tile.rows; ++i) {
-            redone |= std::uint64_t{marks[2 * i + j / kWarp] >> (j % kWarp) & 1U} << i;
-          }
-          job.out
-              .column_marks[(batch * panel.columns + tile.left + j) * ceil_div(panel.rows, kTile) +
-                            tile.top / kTile] = redone;
-          sum_line(
-              job.y, blockIdx.y * y.lines + tile.y_line(j), tile.y_polar(j), tile.rows, redone,
-              known(false, j), [&](int i) { return tile.get(i, j); },
-              [&](int i) { return tile.x_polar(i); });
-        });
+    } else {
+      LF_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        job.out.planes.set(at + k * tile.panel.stride, float(far[k]), entries.valid[k]);
+      }
+    }
+    at += kBatch * tile.panel.stride;
+
+    // The warp leaves its part of each row's two sums where the row's products were.
+    const T sum = sum_each_across(of_rows);
+    const int which = lane_index() / (kWarp / (2 * kBatch));
+    __syncwarp();
+    if (lane_index() % (kWarp / (2 * kBatch)) == 0) {
+      tile.at(entries.i + which / 2, entries.j - lane_index() + which % 2) = sum;
+    }
+  });
+  __syncthreads();
+
+  const int own = tile.own();
+  if (job.y.angular && own < tile.columns) {
+    const int64_t slot = 2 * blockIdx.y + tile.half();
+    job.y.add(slot * tile.operands.y.side.lines + tile.y_line(own), column_angular, column_radial);
   }
-};
-
-template <class T, class Weights>
-__device__ __forceinline__ void finish_tile(const Tile<T>& tile, const PullJob<T, Weights>& job,
-                                            double& bend) {
-  __shared__ typename TilePulls<T, Weights>::Marks marks;
-  const TilePulls<T, Weights> pulls{tile, job, marks};
-  const auto& weights =
-      tile.per_row([&](int i) { return job.weights.row(tile.batch, tile.row(i), tile.curv); });
-  T tile_bend = 0;
-  tile.for_each_entry(NoColumn{}, [&](const TileEntry<T>& entry) {
-    pulls.mark(entry);
-    if (!entry.valid) return;
-    const T sinh_length = tile.curv.sinh_length(entry.gap);
-    const T distance = job.bends ? tile.curv.distance(entry.gap, sinh_length) : T(0);
-    const T weight = weights[entry.i].weight(ColumnCursor<T>{entry.column},
-                                             tile.curv.growth(entry.gap, sinh_length));
-    const Pull<T> pull = pull_of<Weights::kValue>(tile.curv, entry.x, entry.y, entry.gap,
-                                                  sinh_length, distance, weight);
-    tile_bend += pull.bend;
-    pulls.keep(entry, pull.pull);
-  });
-  bend += tile_bend;
-  // The slope is odd, so a column sums it with the sides swapped.
-  pulls.sum_lines([](bool /*is_row*/, int /*line*/) { return T(0); },
-                  [](T pull, const Polar<T>& own, const Polar<T>& other) {
-                    return pull == 0 ? T(0) : pull * PairTerms<T>(own, other).slope;
-                  });
+  if (job.x.angular && thread_index() < tile.rows) {
+    T angular = 0;
+    T radial = 0;
+    for (int j = 0; j < tile.columns; j += kWarp) {
+      angular += tile.at(own, j);
+      radial += tile.at(own, j + 1);
+    }
+    job.x.add(blockIdx.x * tile.operands.x.side.lines + tile.x_line(own), angular, radial);
+  }
+  if (!Bends || !job.bends) return;
+  const double total = sum_block<Tile<T, From>::kThreads>(double{bend});
+  const int64_t block = (int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (thread_index() == 0) job.bends[block] += total;
 }
 
-// An angle's radial parts do not follow from its pull, so they are summed as they are found: a warp
-// has half a row, and a thread a quarter of a column.
-template <class T>
-__device__ __forceinline__ void finish_tile(const Tile<T>& tile,
-                                            const PullJob<T, AngleWeights<T>>& job, double& bend) {
-  constexpr int kQuarters = kBlock / kTile;
-  __shared__ typename TilePulls<T, AngleWeights<T>>::Marks marks;
-  __shared__ T of_rows[2 * kTile];
-  __shared__ T of_columns[kBlock];
-  const TilePulls<T, AngleWeights<T>> pulls{tile, job, marks};
-  T of_column = 0;
-  T tile_bend = 0;
-  tile.for_each_product([&](TileEntry<T>& entry, const PairTerms<T>& pair, T product) {
-    const T weight = entry.valid ? ColumnCursor<T>{entry.column}.load(
-                                       stored_row<T>(job.weights.upstream, tile.batch, entry.row))
-                                 : T(0);
-    const AngleTerms<T> terms = tile.entries().angle_terms(entry, pair, product);
-    const bool flipped = entry.redone && terms.flipped();
-    const Pull<T> pull = job.weights.pull(tile.curv, entry.x, entry.y, terms, flipped, weight);
-    pulls.mark(entry);
-    const T of_row = sum_across(pull.radial_x);
-    if (lane_index() == 0) of_rows[2 * entry.i + entry.j / kWarp] = of_row;
-    of_column += pull.radial_y;
-    tile_bend += pull.bend;
-    if (entry.valid) pulls.keep(entry, pull.pull);
-    if (entry.redone) job.out.flipped[tile.in_panel(entry.i, entry.j)] = flipped;
-  });
-  of_columns[thread_index()] = of_column;
-  bend += tile_bend;
-  pulls.sum_lines(
-      [&](bool is_row, int line) {
-        if (is_row) return of_rows[2 * line] + of_rows[2 * line + 1];
-        T sum = 0;
-        for (int k = 0; k < kQuarters; ++k) sum += of_columns[k * kTile + line];
-        return sum;
-      },
-      [](T /*pull*/, const Polar<T>& /*own*/, const Polar<T>& /*other*/) { return T(0); });
+template <class T, Products From, class Weights>
+__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
+                                            const PullJob<T, Weights>& job) {
+  const Curvature<T> curv = tile.curvature();
+  const auto& rows =
+      tile.per_row([&](int i) { return job.weights.row(tile.batch, tile.row(i), curv); });
+  const ColumnCursor<T> cursor{tile.column(min(tile.own(), tile.columns - 1))};
+  const auto column = job.weights.column(tile.batch, cursor);
+  const auto pull_in = [&]<class N>(N /*type*/) {
+    return [&](const auto& entries, int k) {
+      const Fast<T> growth = curv.growth(Fast<T>(entries.terms[k].gap));
+      const Fast<T> weight = rows[entries.i + k].weight(cursor, column, growth);
+      const N gap = entries.terms[k].gap;
+      const N sinh_length = curv.sinh_length(gap);
+      const Pull<N> found = pull_of<Weights::kValue>(
+          curv, entries.x[k].template as<N>(), entries.y.template as<N>(), gap, sinh_length,
+          curv.distance(gap, sinh_length), N(choose(entries.valid[k], T(weight), T(0))));
+      return Pull<T>{T(found.pull), T(found.radial_x), T(found.radial_y), T(found.bend)};
+    };
+  };
+  // The terms of the curvature's gradient can cancel, so they get correctly rounded functions.
+  if (job.bends) {
+    pull_tile<GapTerms<T>, true>(tile, job, pull_in(T()));
+  } else {
+    pull_tile<GapTerms<T>, false>(tile, job, pull_in(Fast<T>()));
+  }
 }
 
-// Adds the pulls of a panel's redone entries along their chords. A warp owns a row of x, or of y.
+template <class T, Products From>
+__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
+                                            const PullJob<T, AngleWeights<T>>& job) {
+  const Curvature<T> curv = tile.curvature();
+  const ColumnCursor<T> cursor{tile.column(tile.own())};
+  pull_tile<AngleTerms<T>, true>(tile, job, [&](const auto& entries, int k) {
+    const StoredRow row = stored_row<T>(job.weights.upstream, tile.batch, tile.row(entries.i + k));
+    return job.weights.pull(curv, entries.x[k], entries.y, entries.terms[k],
+                            entries.redone[k] && entries.terms[k].flipped(),
+                            entries.valid[k] ? cursor.load(row) : T(0));
+  });
+}
+
+// The components that a lane of pull_along_chords holds at a time.
+inline constexpr int kChordItems = 8;
+
+// Adds the pulls of a panel's redone entries along their chords, and clears their marks. A warp
+// owns a row of x, or of y.
 template <class T>
 __global__ void __launch_bounds__(kBlock, 1)
     pull_along_chords(PairOperands<T> operands, Panel<T> panel, PullPanel<T> pulls, T* x_products,
@@ -180,41 +180,63 @@ __global__ void __launch_bounds__(kBlock, 1)
   const int64_t index = warp_in_grid() - (is_x ? 0 : x_warps);
   if (!is_x && index >= y_warps) return;
 
-  const int64_t count = is_x ? panel.rows : panel.columns;
-  const int64_t words = ceil_div(is_x ? panel.columns : panel.rows, kTile);
-  const std::uint64_t* marks = (is_x ? pulls.row_marks : pulls.column_marks) + index * words;
-  T* const products = (is_x ? x_products : y_products) + index * operands.stride;
-  const int64_t local_batch = index / count;
-  const int64_t own = index - local_batch * count;
+  const Side<T> own = is_x ? operands.x.side : operands.y.side;
+  const Side<T> other = is_x ? operands.y.side : operands.x.side;
+  const Marks marks = is_x ? pulls.rows : pulls.columns;
+  const int count = is_x ? panel.rows : panel.columns;
+  const int local_batch = static_cast<int>(index) / count;
+  const int line = static_cast<int>(index) % count;
   const int64_t batch = panel.first_batch + local_batch;
-  const Side<T>& x = operands.x.side;
-  const Side<T>& y = operands.y.side;
+  const int64_t row = (is_x ? panel.first_row : panel.first_column) + line;
+  const int64_t first_partner = is_x ? panel.first_column : panel.first_row;
+  T* const products = (is_x ? x_products : y_products) + index * operands.stride;
 
-  const auto pull_towards = [&](int64_t other) {
-    const int64_t i = is_x ? own : other;
-    const int64_t j = is_x ? other : own;
-    const int64_t entry = (local_batch * panel.rows + i) * panel.stride + j;
-    const T pull = pulls.close[entry];
-    if (pull == 0) return;
-    const int64_t row = panel.first_row + i;
-    const int64_t column = panel.first_column + j;
-    const Chord<T> chord(x.norm[batch * x.count + row], y.norm[batch * y.count + column],
-                         positive_value(operands.curv), pulls.flipped && pulls.flipped[entry]);
-    const T scale = -pull * (is_x ? chord.of_x() : chord.of_y());
-    const T* x_row = row_at(x.source, batch, row);
-    const T* y_row = row_at(y.source, batch, column);
-    for (int64_t at = lane_index(); at < operands.dim; at += kWarp) {
-      products[at] = fma(scale, chord.element(x_row[at], y_row[at]), products[at]);
+  // Each lane prepares the chord of one marked entry of a word, and then the warp takes them in
+  // turn.
+  const auto pull_word = [&](int word, unsigned bits, int first) {
+    const int partner = word * kWarp + lane_index();
+    const int64_t entry =
+        (int64_t{local_batch} * panel.rows + (is_x ? line : partner)) * panel.stride +
+        (is_x ? partner : line);
+    const T pull = (bits >> lane_index() & 1) != 0 ? pulls.close[entry] : T(0);
+    const Chord<T> chord(pull != 0 ? other.norm[batch * other.count + first_partner + partner] : 1,
+                         own.norm[batch * own.count + row], positive_value(operands.curv),
+                         pull != 0 && pulls.flipped && pulls.flipped[entry]);
+    const auto read = [&](const T* from, T(&to)[kChordItems]) {
+      LF_UNROLL
+      for (int k = 0; k < kChordItems; ++k) {
+        to[k] = first + k * kWarp < operands.dim ? from[first + k * kWarp] : T(0);
+      }
+    };
+    T elements[kChordItems];
+    T sums[kChordItems];
+    read(row_at(own.source, batch, row), elements);
+    read(products, sums);
+    for_each_bit(__ballot_sync(kAllLanes, pull != 0), [&](int lane) {
+      T across[kChordItems];
+      read(row_at(other.source, batch, first_partner + word * kWarp + lane), across);
+      const T scale = from_lane(-pull * chord.of_y(), lane);
+      const T high = from_lane(chord.high, lane);
+      const T low = from_lane(chord.low, lane);
+      LF_UNROLL
+      for (int k = 0; k < kChordItems; ++k) {
+        sums[k] = fma(scale, chord_element(high, low, across[k], elements[k]), sums[k]);
+      }
+    });
+    LF_UNROLL
+    for (int k = 0; k < kChordItems; ++k) {
+      if (first + k * kWarp < operands.dim) products[first + k * kWarp] = sums[k];
     }
   };
-  for (int64_t first = 0; first < words; first += kWarp) {
-    const bool marked = first + lane_index() < words && marks[first + lane_index()] != 0;
-    for (unsigned busy = __ballot_sync(kAllLanes, marked); busy != 0; busy &= busy - 1) {
-      const int64_t word = first + __ffs(static_cast<int>(busy)) - 1;
-      for (std::uint64_t bits = marks[word]; bits != 0; bits &= bits - 1) {
-        pull_towards(word * kTile + __ffsll(static_cast<long long>(bits)) - 1);
+  for (int first_word = 0; first_word < marks.words; first_word += kWarp) {
+    const int word = first_word + lane_index();
+    const unsigned bits = word < marks.words ? marks.of(local_batch, line)[word] : 0;
+    if (bits != 0) marks.of(local_batch, line)[word] = 0;
+    for_each_bit(__ballot_sync(kAllLanes, bits != 0), [&](int lane) {
+      for (int first = 0; first < operands.dim; first += kChordItems * kWarp) {
+        pull_word(first_word + lane, from_lane(bits, lane), first + lane_index());
       }
-    }
+    });
   }
 }
 

@@ -1,207 +1,231 @@
-// One 64×64 tile of the pair engine on the GPU, in shared memory: its products, formed here or read
-// from a cuBLAS panel, and their conversion to gaps.
+// One tile of the pair engine on the GPU: its products in shared memory, and the walk over them.
+//
+// A block has two threads for each column, which take the upper and the lower half of the rows. A
+// warp therefore holds 32 entries of one row.
 #pragma once
 
-#include <algorithm>
-
+#include "kernels/cuda/fast_math.cuh"
 #include "kernels/cuda/pair_entries.cuh"
 
 namespace lf::inline LF_TARGET {
 
-inline constexpr int kTile = 64;
-// The odd stride lets a thread walk a row or a column without bank conflicts.
-inline constexpr int kTileStride = kTile + 1;
+// Where a tile's products come from.
+enum class Products { kTensorCores, kPanel };
 
-struct NoColumn {
-  __device__ int64_t operator()(int /*row*/) const { return -1; }
-};
+constexpr int tile_side(Products from) {
+  return from == Products::kTensorCores ? TensorProduct::kSide : 64;
+}
 
-template <class T>
-struct TileEntry : Entry<T> {
-  int i;
+// A thread takes this many rows at a time, so that their chains of operations overlap.
+inline constexpr int kBatch = 4;
+
+// `Terms` is GapTerms or AngleTerms.
+template <class T, class Terms>
+struct EntryBatch {
+  int i;  // the first row
   int j;
+  bool any_redone;     // in the whole warp
+  bool valid[kBatch];  // inside the problem; other threads only keep the warp whole
+  bool redone[kBatch];
+  Polar<T> x[kBatch];
+  Polar<T> y;
+  Terms terms[kBatch];
 };
 
-template <class T>
-struct Tile {
-  static constexpr int kSquare = 4;
-  static constexpr int kStageStride = kTile + kSquare;
-  static constexpr int kStage = kStageDepth<T> * kStageStride;
-  // Holds a stage of x and one of y until the products are known.
-  using Values = T[std::max(kTile * kTileStride, 2 * kStage)];
-  using Polars = Polar<T>[2 * kTile];  // the rows', then the columns'
+template <class T, Products From>
+class Tile {
+ public:
+  static constexpr int kSide = tile_side(From);
+  static constexpr int kThreads = 2 * kSide;
+  static constexpr int kHalfSide = kSide / 2;
+  // A thread can read its own row 16 bytes at a time without bank conflicts.
+  static constexpr int kStride = kSide + 16 / sizeof(T);
+  static constexpr int kSharedBytes = kSide * kStride * sizeof(T);
+  static_assert(From == Products::kPanel || kSharedBytes >= TensorProduct::kSharedBytes);
 
   const PairOperands<T>& operands;
   const Panel<T>& panel;
-  Values& values;
-  Polars& polars;
-  Curvature<T> curv;
-  T threshold;
-  int64_t batch;
-  int64_t top;  // within the panel
-  int64_t left;
-  int rows;
-  int columns;
+  const T threshold;
+  const int64_t batch;
+  const int top;  // within the panel
+  const int left;
+  const int rows;
+  const int columns;
 
+  __device__ __forceinline__ Tile(const PairOperands<T>& operands, const Panel<T>& panel,
+                                  T threshold, int top, int left)
+      : operands(operands),
+        panel(panel),
+        threshold(threshold),
+        batch(panel.first_batch + blockIdx.z),
+        top(top),
+        left(left),
+        rows(min(kSide, panel.rows - top)),
+        columns(min(kSide, panel.columns - left)) {
+    load_lines();
+    if constexpr (From == Products::kPanel) {
+      read_panel();
+    } else {
+      multiply();
+    }
+    __syncthreads();
+    if constexpr (From == Products::kTensorCores) {
+      if (panel.products) write_panel();
+    }
+  }
+
+  // This thread's column, or in a pass along the rows its row; and which half of that it has.
+  static __device__ int own() { return thread_index() % kSide; }
+  static __device__ int half() { return thread_index() / kSide; }
+
+  __device__ Curvature<T> curvature() const { return Curvature<T>(positive_value(operands.curv)); }
   __device__ int64_t row(int i) const { return panel.first_row + top + i; }
   __device__ int64_t column(int j) const { return panel.first_column + left + j; }
   __device__ int64_t x_line(int i) const { return batch * operands.x.side.count + row(i); }
   __device__ int64_t y_line(int j) const { return batch * operands.y.side.count + column(j); }
   __device__ int64_t in_panel(int i, int j) const {
-    return ((batch - panel.first_batch) * panel.rows + top + i) * panel.stride + left + j;
+    return (int64_t{blockIdx.z} * panel.rows + top + i) * panel.stride + left + j;
   }
-  __device__ int64_t in_matrix(int i, int j) const {
-    return x_line(i) * operands.y.side.count + column(j);
-  }
-  __device__ T get(int i, int j) const { return values[i * kTileStride + j]; }
-  __device__ void set(int i, int j, T value) const { values[i * kTileStride + j] = value; }
-
-  __device__ Polar<T> x_polar(int i) const { return polars[i]; }
-  __device__ Polar<T> y_polar(int j) const { return polars[kTile + j]; }
-
-  template <bool FromPanel>
-  __device__ __forceinline__ void load() const {
-    for_lines([&](int i) { polars[i] = operands.x.side.polar(x_line(i)); },
-              [&](int j) { polars[kTile + j] = operands.y.side.polar(y_line(j)); });
-    if constexpr (FromPanel) {
-      read_panel();
-    } else {
-      multiply_operands();
-    }
-    __syncthreads();
+  static __device__ T& at(int i, int j) {
+    extern __shared__ __align__(128) char values[];
+    return reinterpret_cast<T*>(values)[i * kStride + j];
   }
 
   // make(i) for each row, in shared memory, so that no entry waits for a load.
   template <class F>
   __device__ __forceinline__ const auto& per_row(const F& make) const {
-    __shared__ decltype(make(0)) made[kTile];
-    if (thread_index() < rows) made[thread_index()] = make(thread_index());
+    __shared__ __align__(16) decltype(make(0)) made[kSide];
+    if (half() == 0) made[own()] = make(min(own(), rows - 1));
     __syncthreads();
     return made;
   }
 
-  // Calls body(entry, terms, product) for each of this thread's entries. A warp takes half a row at
-  // a time, with all of its lanes.
-  template <class F>
-  __device__ __forceinline__ void for_each_product(const F& body) const {
-    TileEntry<T> entry;
-    entry.j = thread_index() % kTile;
-    entry.column = column(entry.j);
-    entry.valid = entry.j < columns;
-    entry.y = y_polar(entry.valid ? entry.j : 0);
+  // Calls body(EntryBatch) down this thread's half of its column, in whole warps.
+  template <class Terms, class F>
+  __device__ __forceinline__ void for_each_batch(const F& body) const {
+    if (own() / kWarp * kWarp >= columns) return;
+    EntryBatch<T, Terms> entries;
+    entries.j = own();
+    entries.y = lines()[kSide + own()].polar();
+    const int end = min(rows, (half() + 1) * kHalfSide);
+    const int valid_end = own() < columns ? end : 0;
     LF_KEEP_LOOP
-    for (entry.i = thread_index() / kTile; entry.i < rows; entry.i += kBlock / kTile) {
-      entry.row = row(entry.i);
-      entry.x = x_polar(entry.i);
-      body(entry, PairTerms<T>(entry.x, entry.y), entry.valid ? get(entry.i, entry.j) : T(0));
+    for (entries.i = half() * kHalfSide; entries.i < end; entries.i += kBatch) {
+      bool any = false;
+      LF_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        entries.valid[k] = entries.i + k < valid_end;
+        entries.x[k] = lines()[entries.i + k].polar();
+        const T scale = PairTerms<T>(entries.x[k], entries.y).scale;
+        entries.terms[k] = Terms(entries.x[k], entries.y, scale - at(entries.i + k, own()));
+        entries.redone[k] = entries.valid[k] & entries.terms[k].cancelled(scale, threshold);
+        any |= entries.redone[k];
+      }
+      entries.any_redone = __any_sync(kAllLanes, any) != 0;
+      if (entries.any_redone) redo(entries);
+      body(entries);
     }
   }
 
-  // Calls body(entry) with each gap. forced(i) is the column of row i that must be redone, if any.
-  template <class Forced, class F>
-  __device__ __forceinline__ void for_each_entry(const Forced& forced, const F& body) const {
-    for_each_product([&](TileEntry<T>& entry, const PairTerms<T>& terms, T product) {
-      entries().set_gap(entry, terms, product, forced(entry.i) == entry.column);
-      body(entry);
-    });
-  }
-
-  __device__ Entries<T> entries() const { return {operands, curv.value, threshold, batch}; }
-
-  // Once every entry is done.
-  template <class OfRow, class OfColumn>
-  __device__ __forceinline__ void for_each_line(const OfRow& of_row,
-                                                const OfColumn& of_column) const {
-    __syncthreads();
-    for_lines(of_row, of_column);
+  // The 32 values of row i from column j on, which is a multiple of 32.
+  static __device__ __forceinline__ void read_row(int i, int j, T (&out)[kWarp]) {
+    struct alignas(16) Piece {
+      T values[16 / sizeof(T)];
+    };
+    LF_UNROLL
+    for (int k = 0; k < kWarp; ++k) {
+      constexpr int kCount = sizeof(Piece) / sizeof(T);
+      out[k] = reinterpret_cast<const Piece*>(&at(i, j))[k / kCount].values[k % kCount];
+    }
   }
 
  private:
-  // Threads 0..63 take a row each, and 64..127 a column each.
-  template <class OfRow, class OfColumn>
-  __device__ __forceinline__ void for_lines(const OfRow& of_row, const OfColumn& of_column) const {
-    const int thread = thread_index();
-    if (thread < rows) of_row(thread);
-    if (thread >= kTile && thread - kTile < columns) of_column(thread - kTile);
-  }
+  // The fields of Polar that an ordinary entry needs.
+  struct alignas(16) Line {
+    T fields[kKeyHigh];
+    T unscale;
 
-  // Rows past the end repeat the last: with no branch between them, the loads overlap.
-  __device__ __forceinline__ void read_panel() const {
-    constexpr int kRowsAtOnce = kBlock / kTile;
-    const int j = thread_index() % kTile;
-    if (j >= columns) return;
-    const T* products = panel.products + in_panel(0, j);
-    const int stride = static_cast<int>(panel.stride);
-    const float* x_unscale = kSingle<T> ? operands.x.unscale + x_line(0) : nullptr;
-    const T y_unscale = kSingle<T> ? operands.y.unscale[y_line(j)] : 1;
-    LF_KEEP_LOOP
-    for (int first = thread_index() / kTile; first < rows; first += kTile / 2) {
+    __device__ Polar<T> polar() const {
+      Polar<T> out{};
       LF_UNROLL
-      for (int step = 0; step < kTile / 2; step += kRowsAtOnce) {
-        const int i = first + step < rows ? first + step : rows - 1;
-        set(first + step, j, products[i * stride] * (kSingle<T> ? x_unscale[i] : 1) * y_unscale);
-      }
+      for (int k = 0; k < kKeyHigh; ++k) out.field[k] = fields[k];
+      return out;
     }
+  };
+
+  // The rows', then the columns'. Those past the end repeat the last.
+  static __device__ Line* lines() {
+    __shared__ Line all[2 * kSide];
+    return all;
   }
 
-  // Each thread sums a 4×4 square. The next stage is fetched while this one is multiplied.
-  __device__ __forceinline__ void multiply_operands() const {
-    constexpr int kDepth = kStageDepth<T>;
-    constexpr int kLinesAtOnce = kBlock / kDepth;
-    constexpr int kFetches = kTile / kLinesAtOnce;
-
-    const int own_k = thread_index() % kDepth;
-    const int own_line = thread_index() / kDepth;
-    const T* x_z = operands.x.z + x_line(own_line) * operands.stride + own_k;
-    const T* y_z = operands.y.z + y_line(own_line) * operands.stride + own_k;
-    T x_next[kFetches];
-    T y_next[kFetches];
-    const auto fetch = [&](int64_t first) {
+  __device__ __forceinline__ void load_lines() const {
+    const auto load = [](const Operand<T>& operand, int64_t index) {
+      const Polar<T> polar = operand.side.polar(index);
+      Line line;
       LF_UNROLL
-      for (int f = 0; f < kFetches; ++f) {
-        const bool inside = first + own_k < operands.dim;
-        const int line = own_line + f * kLinesAtOnce;
-        const int64_t at = f * (kLinesAtOnce * operands.stride) + first;
-        x_next[f] = inside && line < rows ? x_z[at] : T(0);
-        y_next[f] = inside && line < columns ? y_z[at] : T(0);
-      }
+      for (int k = 0; k < kKeyHigh; ++k) line.fields[k] = polar.field[k];
+      line.unscale = From == Products::kTensorCores ? operand.unscale[index] : 1;
+      lines()[thread_index()] = line;
     };
-
-    const int i = thread_index() / (kTile / kSquare) * kSquare;
-    const int j = thread_index() % (kTile / kSquare) * kSquare;
-    T sums[kSquare * kSquare] = {};
-    fetch(0);
-    for (int64_t first = 0; first < operands.dim; first += kDepth) {
-      LF_UNROLL
-      for (int f = 0; f < kFetches; ++f) {
-        values[own_k * kStageStride + own_line + f * kLinesAtOnce] = x_next[f];
-        values[kStage + own_k * kStageStride + own_line + f * kLinesAtOnce] = y_next[f];
-      }
-      __syncthreads();
-      fetch(first + kDepth);
-      if (i < rows && j < columns) {
-        T run[kSquare * kSquare] = {};
-        const int depth = static_cast<int>(least(kDepth, operands.dim - first));
-        for (int k = 0; k < depth; ++k) {
-          T x[kSquare];
-          T y[kSquare];
-          LF_UNROLL
-          for (int a = 0; a < kSquare; ++a) {
-            x[a] = values[k * kStageStride + i + a];
-            y[a] = values[kStage + k * kStageStride + j + a];
-          }
-          LF_UNROLL
-          for (int a = 0; a < kSquare * kSquare; ++a) {
-            run[a] = fma(x[a / kSquare], y[a % kSquare], run[a]);
-          }
-        }
-        LF_UNROLL
-        for (int a = 0; a < kSquare * kSquare; ++a) sums[a] += run[a];
-      }
-      __syncthreads();
+    if (half() == 0) {
+      load(operands.x, x_line(min(own(), rows - 1)));
+    } else {
+      load(operands.y, y_line(min(own(), columns - 1)));
     }
-    LF_UNROLL
-    for (int a = 0; a < kSquare * kSquare; ++a) set(i + a / kSquare, j + a % kSquare, sums[a]);
+  }
+
+  __device__ __forceinline__ void multiply() const {
+#if __CUDA_ARCH__ >= 800
+    const TensorProduct product(operands.halves, {x_line(0), rows},
+                                {operands.x.side.lines + y_line(0), columns}, operands.dim,
+                                &at(0, 0));
+    product.for_each_pair([](int i, int j, float2 pair) {
+      const float of_row = lines()[i].unscale;
+      reinterpret_cast<float2&>(at(i, j)) = {pair.x * of_row * lines()[kSide + j].unscale,
+                                             pair.y * of_row * lines()[kSide + j + 1].unscale};
+    });
+#else
+    __trap();
+#endif
+  }
+
+  // Entries past the end repeat the last: with no branch between them, the loads overlap.
+  __device__ __forceinline__ void read_panel() const {
+    const T* const products = panel.products + in_panel(0, min(own(), columns - 1));
+    LF_UNROLL_BY(16)
+    for (int k = 0; k < kHalfSide; ++k) {
+      const int i = half() * kHalfSide + k;
+      at(i, own()) = __ldg(products + min(i, rows - 1) * panel.stride);
+    }
+  }
+
+  __device__ __forceinline__ void write_panel() const {
+    T* to = panel.products + in_panel(half() * kHalfSide, own());
+    const int end = own() < columns ? min(rows, (half() + 1) * kHalfSide) : 0;
+    LF_UNROLL_BY(8)
+    for (int i = half() * kHalfSide; i < end; ++i, to += panel.stride) *to = at(i, own());
+  }
+
+  // A real loop, which keeps one copy of the rare code; so the arrays are indexed by selection.
+  template <class Terms>
+  __device__ __forceinline__ void redo(EntryBatch<T, Terms>& entries) const {
+    LF_KEEP_LOOP
+    for (int next = 0; next < kBatch; ++next) {
+      bool wanted = false;
+      bool flipped = false;
+      LF_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        wanted |= k == next && entries.redone[k];
+        flipped |= k == next && entries.terms[k].flipped();
+      }
+      const T angular =
+          exact_angular(operands, batch, row(entries.i + next), column(own()), wanted, flipped);
+      LF_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if (k == next && wanted) entries.terms[k].redo(angular);
+      }
+    }
   }
 };
 

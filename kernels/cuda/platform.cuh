@@ -31,10 +31,20 @@ inline void check(cublasStatus_t status) {
 }
 
 template <class... Parameters, class... Arguments>
+void launch_with_shared(Context& context, void (*kernel)(Parameters...), dim3 grid, int threads,
+                        int shared_bytes, const Arguments&... arguments) {
+  if (shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+  auto* const stream = static_cast<cudaStream_t>(context.stream());
+  kernel<<<grid, threads, shared_bytes, stream>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+template <class... Parameters, class... Arguments>
 void launch(Context& context, void (*kernel)(Parameters...), dim3 grid, int threads,
             const Arguments&... arguments) {
-  kernel<<<grid, threads, 0, static_cast<cudaStream_t>(context.stream())>>>(arguments...);
-  check(cudaGetLastError());
+  launch_with_shared(context, kernel, grid, threads, 0, arguments...);
 }
 
 // For __launch_bounds__, which may not ask for more threads than a multiprocessor has.
@@ -51,15 +61,5 @@ constexpr int resident_blocks(int threads, int wanted) {
 
 // Only tests and benchmarks change it.
 inline PairTuning chosen_tuning;
-
-inline PairTuning pair_tuning() {
-  int device = 0;
-  int major = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  PairTuning tuning = chosen_tuning;
-  tuning.has_tensor_cores &= major >= 8;  // the backward pass needs bfloat16
-  return tuning;
-}
 
 }  // namespace lf::inline LF_TARGET

@@ -25,11 +25,12 @@ bool has_long_rows(int64_t dim) {
   return dim > kWarp / 2 * kHeld<T, false>;
 }
 
-// Enough threads to hold the row, and at least a 32-byte sector's worth to each load.
+// The fewest threads that hold the row, since each of them evaluates the whole formula. That gains
+// more on short rows than their scattered loads lose.
 template <class T, bool LongRows>
 int group_width(int64_t dim) {
   int width = LongRows ? kWarp : 1;
-  while (width < kBlock && (width * kHeld<T, LongRows> < dim || width < least(dim, 8))) width *= 2;
+  while (width < kBlock && width * kHeld<T, LongRows> < dim) width *= 2;
   return width;
 }
 
@@ -76,16 +77,19 @@ struct RowGroup {
       const Source& rows = k < kRows ? problem.rows[k] : incoming[k - kRows];
       source[k] = {rows, offset_of(rows, outer, inner) + first};
     }
-    // Every load is issued before the first is converted.
-    for_held([&](int item, int at) {
-      LF_UNROLL
-      for (int k = 0; k < kElements; ++k)
-        held[item][k] = at < remaining ? source[k].fetch(at) : T(0);
-    });
-    for_held([&](int item, int) {
-      LF_UNROLL
-      for (int k = 0; k < kElements; ++k) held[item][k] = source[k].widen(held[item][k]);
-    });
+    // Every load is issued before the first is converted, and a format costs one branch a row.
+    LF_UNROLL
+    for (int k = 0; k < kElements; ++k) {
+      source[k].with_fetch([&](const auto& fetch) {
+        for_held([&](int item, int at) { held[item][k] = at < remaining ? fetch(at) : T(0); });
+      });
+    }
+    LF_UNROLL
+    for (int k = 0; k < kElements; ++k) {
+      source[k].with_widen([&](const auto& widen) {
+        for_held([&](int item, int) { held[item][k] = widen(held[item][k]); });
+      });
+    }
     LF_UNROLL
     for (int k = 0; k < kRows; ++k) {
       frame.time[k] = Op::input(k) == Kind::kAmbient ? source[k][-1 - first] : T(0);

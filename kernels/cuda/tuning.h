@@ -8,16 +8,13 @@ namespace lf {
 inline constexpr int kMaxLineSide = 1024;  // sizes its shared memory
 
 struct PairTuning {
-  bool has_tensor_cores = true;
+  // For float32 products, from this architecture on. Older GPUs use SGEMM.
+  std::int64_t tensor_cores_from = 80;
 
-  // cuBLAS forms the products only when all three hold; otherwise the tile kernel does.
-  std::int64_t blas_min_dim = 48;
-  std::int64_t blas_min_side = 64;
-  std::int64_t blas_min_work = std::int64_t{1} << 27;  // multiply-adds
-
-  // A float panel of 32 MB fits the L2 of an A100 or H100. Both are multiples of the tile.
-  std::int64_t panel_rows = 4096;
-  std::int64_t panel_columns = 2048;
+  // The entries that a backward pass holds at a time, at 8 bytes each in float32; float64 holds
+  // half as many. A panel has at least this many rows, or else the products for y would be thin.
+  std::int64_t panel_entries = std::int64_t{1} << 25;
+  std::int64_t panel_rows = 2048;
 
   std::int64_t blocks_wanted = 1024;
 

@@ -34,6 +34,14 @@ struct Polar {
   N field[kPolarFields];
   LF_FN const N& operator[](PolarField index) const { return field[index]; }
   LF_FN N cosh_radius() const { return N(0.5) * (field[kDecay] + 1 / field[kDecay]); }
+
+  template <class M>
+  LF_FN Polar<M> as() const {
+    Polar<M> out;
+    LF_UNROLL
+    for (int k = 0; k < kPolarFields; ++k) out.field[k] = field[k];
+    return out;
+  }
 };
 
 // Element `index` of the pseudo-random vector (SplitMix64's mixer).
@@ -90,20 +98,26 @@ struct PairTerms {
   LF_FN N gap(const N& product) const { return radial + (scale - product); }
 };
 
-// An entry whose gap is below this share of its scale is redone from the rows. `product_error`
-// bounds the matrix product's error, relative to the scale.
+// An entry whose gap is below this share of its scale is redone from the rows.
+//
+// `product_error` bounds the matrix product's error relative to ‖z_x‖·‖z_y‖, which is at most the
+// scale. Rounding z adds 2 roundoffs of the scale, and forming the scale 4. Any gap above the
+// threshold is then within the tolerance, and a distance or an angle within half of it.
 template <class T>
 LF_FN T redo_threshold(double product_error, bool strict) {
   const double tolerance = kSingle<T> ? 1.6e-4 : 1e-12;
-  const double share = (product_error + 6 * kRoundoff<T>) / tolerance;
-  // A softmax magnifies the error, so it asks for less. Past a quarter, ordinary pairs are redone.
-  return T(strict && share < 0.25 ? smaller(4 * share, 0.25) : share);
+  // A softmax magnifies the error. Unlike a long sum, these roundings often come near their bound.
+  const double roundings = strict ? 24 : 6;
+  return T((product_error + roundings * kRoundoff<T>) / tolerance);
 }
 
-// The error of a sum of `dim` products taken in runs of `run`.
+// Bounds the error of a sum of `dim` products taken in runs of `run`, in any order within a run.
+// Each addition errs by a roundoff of its result, which is at most the sum of its terms'
+// magnitudes, and over all terms that is at most the product of the norms.
 template <class T>
 LF_FN double blocked_sum_error(std::int64_t dim, std::int64_t run) {
-  return kRoundoff<T> * (dim < run ? double(dim) : double(run) + double(dim) / double(run)) / 4;
+  const std::int64_t joins = (dim - 1) / run;
+  return kRoundoff<T> * double((dim < run ? dim : run) + joins);
 }
 
 // Among pairs already found to be very close, equal radius and key mean equal rows. This spares a
@@ -151,6 +165,15 @@ struct Chord {
   }
 };
 
+// (tanh(δ/2) − δ/2)/δ³, in powers of δ².
+struct BendCoefficients {
+  static LF_FN constexpr double at(int k) {
+    const double of_tanh[] = {-1. / 3,    2. / 15,         -17. / 315,
+                              62. / 2835, -1382. / 155925, 21844. / 6081075};
+    return of_tanh[k] / (8 << 2 * k);
+  }
+};
+
 template <class T>
 struct Curvature {
   T value;
@@ -192,7 +215,7 @@ struct Curvature {
   template <class N>
   LF_FN N bend(const N& gap, const N& inverse_sinh_length, const N& distance) const {
     const N z = value * distance * distance;
-    return choose(z < N(kSingle<T> ? 0.02 : 1e-5), distance * z * (z * T(1.0 / 240) - T(1.0 / 24)),
+    return choose(z < N(kSingle<T> ? 0.75 : 0.02), distance * z * series<BendCoefficients, 6, 6>(z),
                   gap * inverse_sinh_length - T(0.5) * distance);
   }
 };
@@ -204,6 +227,7 @@ struct AngleTerms {
   N apart;  // the angular term
   N together;
 
+  AngleTerms() = default;
   LF_FN AngleTerms(const Polar<N>& x, const Polar<N>& y, const N& angular)
       : norms(x[kNorm] * y[kNorm]), apart(angular), together(2 * norms - angular) {}
 

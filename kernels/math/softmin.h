@@ -47,16 +47,18 @@ struct Softmin {
     total = choose(skipped, total, total + (base + excess));
   }
 
-  // Adds growth(0) .. growth(count − 1).
-  template <class F>
+  // Adds growth(0) .. growth(count − 1). A GPU unrolls the loops this far.
+  template <int Unroll = 1, class F>
   LF_FN void add_all(int count, const N& sharpness, const F& growth) {
     N least(kSkipped);
+    LF_UNROLL_BY(Unroll)
     for (int k = 0; k < count; ++k) least = smaller(least, growth(k));
     lower(least, sharpness);
     const Softmin before = *this;
     const N base = log1p(nearest);
     // From zero, so that no long chain of small terms meets the running sums.
     sum = spread = total = N(0);
+    LF_UNROLL_BY(Unroll)
     for (int k = 0; k < count; ++k)
       add(growth(k), excess_over(nearest, growth(k)), base, sharpness);
     add_sums(before);

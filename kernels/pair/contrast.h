@@ -6,16 +6,19 @@
 
 namespace lf::inline LF_TARGET {
 
-// Such an engine gives a whole line to one worker, which starts its state and closes it.
+// Such an engine leaves one whole state for each line, and closes the line in the same launch.
 template <class Engine>
-concept OwnsLines = Engine::kOwnsLines;
+concept ClosesLines = Engine::kClosesLines;
+// Such an engine takes no symmetric loss.
+template <class Engine>
+concept OneSided = Engine::kOneSided;
 
 // Sweeps, then calls close(at) on these lines.
 template <class Engine, class T, class Close>
 void fold_lines(Engine& engine, const SoftminJob<T>& job, int64_t first, int64_t count,
                 const Close& close) {
-  if constexpr (OwnsLines<Engine>) {
-    engine.sweep(job, close);
+  if constexpr (ClosesLines<Engine>) {
+    engine.sweep(job, first, count, close);
   } else {
     engine.sweep(job);
     engine.each_line(first, count, close);
@@ -46,12 +49,14 @@ struct Softmaxes {
 
   template <class Engine>
   SoftminJob<T> start(Context& context, Engine& engine) const {
-    const int64_t row_states = engine.row_slots * lines;
-    const int64_t column_states = options.symmetric ? engine.column_slots * lines : 0;
+    int64_t row_states = lines;
+    int64_t column_states = options.symmetric ? lines : 0;
     T* states = nullptr;
-    if constexpr (OwnsLines<Engine>) {
-      states = allocate<T>(context, 4 * row_states);
+    if constexpr (ClosesLines<Engine>) {
+      states = allocate<T>(context, 4 * (row_states + column_states));
     } else {
+      row_states *= engine.row_slots;
+      column_states *= engine.column_slots;
       states = engine.template zeros<T>(4 * (row_states + column_states));
     }
     return {options,
@@ -149,7 +154,7 @@ struct SoftmaxGradients {
       ready(0, softmaxes.lines);
     } else if (!options.symmetric) {
       pull(std::false_type{});
-    } else if constexpr (!OwnsLines<Engine>) {
+    } else if constexpr (!OneSided<Engine>) {
       pull(std::true_type{});
     }
     return {softmaxes.curv, grads, bends, temperature_terms, softmaxes.lines};

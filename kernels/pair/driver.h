@@ -11,7 +11,7 @@
 //   each_line(first, count, job)        job(at), where `at` is a cursor of kernels/cursor.h
 //   total(count, term, finish)          finish(the sum of term(index)), in a fixed order
 //
-// An engine that OwnsLines (contrast.h) serves only `reduce_lines`, and needs no `zeros`.
+// An engine that ClosesLines (contrast.h) sweeps a SoftminJob by sweep(job, first, count, close).
 #pragma once
 
 #include "kernels/entry.h"
@@ -64,7 +64,7 @@ void select(Context& context, const PairProblem<T>& problem, int64_t k, bool lar
             int64_t* indices) {
   // Every slot holds k candidates per row, and one thread merges them.
   const bool mirrored = is_mirrored(problem, k, largest);
-  Engine engine(context, problem, {.max_row_slots = most(1, 512 / k), .mirrored = mirrored});
+  Engine engine(context, problem, {.max_row_slots = most(1, 128 / k), .mirrored = mirrored});
   const int64_t lines = problem.batch * problem.n;
   const int64_t slots = engine.row_slots;
   const SelectJob<T> job{k, largest, lines, allocate<Candidate<T>>(context, slots * lines * k),

@@ -139,8 +139,10 @@ LF_FN StoredRow stored_row(const Source& matrix, int64_t batch, int64_t row) {
           matrix.format};
 }
 
-// Backward jobs give ∂loss/∂value for each entry: `row` once per row, then its `weight`. This
-// one reads them from a matrix, which the CPU does a row at a time.
+struct NoColumn {};
+
+// Backward jobs give ∂loss/∂value for each entry: `row` and `column` once for each, then
+// the row's `weight`. This one reads them from a matrix, which the CPU does a row at a time.
 template <class T, PairValue Value>
 struct MatrixWeights {
   static constexpr PairValue kValue = Value;
@@ -149,10 +151,14 @@ struct MatrixWeights {
   struct Row {
     StoredRow entries;
     template <class Cursor, class N>
-    LF_FN N weight(const Cursor& cursor, const N& /*growth*/) const {
+    LF_FN N weight(const Cursor& cursor, NoColumn /*column*/, const N& /*growth*/) const {
       return cursor.load(entries);
     }
   };
+  template <class Cursor>
+  LF_FN NoColumn column(int64_t /*batch*/, const Cursor& /*cursor*/) const {
+    return {};
+  }
   LF_FN Row row(int64_t batch, int64_t index, const Curvature<T>& /*curv*/) const {
     return {stored_row<T>(upstream, batch, index)};
   }
@@ -168,28 +174,33 @@ struct SoftmaxWeights {
 
   struct Row {
     SoftmaxSlope<T> own;
-    Planes<SoftmaxSlope, T> columns;
     int64_t target;
     T sharpness;
 
-    template <class Cursor, class N>
-    LF_FN N weight(const Cursor& cursor, const N& growth) const {
+    template <class Cursor, class Column, class N>
+    LF_FN N weight(const Cursor& cursor, const Column& column, const N& growth) const {
       const SoftmaxSlope<N> slope{own.nearest, own.soft, own.flat, own.at_target};
       N elsewhere = slope.elsewhere(growth, sharpness);
       N at_target = slope.at_target;
       if constexpr (Symmetric) {
-        const auto column = columns.get(0, [&](const T* at) { return cursor.load(at); });
-        elsewhere = elsewhere + column.elsewhere(growth, sharpness);
-        at_target = at_target + column.at_target;
+        const SoftmaxSlope<N> down{column.nearest, column.soft, column.flat, column.at_target};
+        elsewhere = elsewhere + down.elsewhere(growth, sharpness);
+        at_target = at_target + down.at_target;
       }
       return choose(cursor.is(target), at_target, elsewhere);
     }
   };
+  template <class Cursor>
+  LF_FN auto column(int64_t batch, const Cursor& cursor) const {
+    if constexpr (Symmetric) {
+      return columns.get(batch * n, [&](const T* at) { return cursor.load(at); });
+    } else {
+      return NoColumn{};
+    }
+  }
   LF_FN Row row(int64_t batch, int64_t index, const Curvature<T>& curv) const {
     const int64_t line = batch * n + index;
-    return {rows.get(line),
-            {Symmetric ? columns.data + batch * n : nullptr, columns.size},
-            target_of(contrast, line, index),
+    return {rows.get(line), target_of(contrast, line, index),
             curv.inverse_root / positive_value(contrast.temperature)};
   }
 };

@@ -1,6 +1,8 @@
 // One side of a pair problem, prepared for the tiles.
 #pragma once
 
+#include <functional>
+
 #include "kernels/access.h"
 #include "kernels/math/polar.h"
 
@@ -62,14 +64,23 @@ struct LineSums {
   T* radial = nullptr;
   int64_t slots = 0;
 
-  LF_FN RowGradient gradient(const Side<T>& side, int64_t line, T curv) const {
+  LF_FN void add(int64_t index, T to_angular, T to_radial) const {
+    const T before = radial[index];
+    angular[index] += to_angular;
+    radial[index] = before + to_radial;
+  }
+
+  // Workers may share the slots: each takes every `step`th, and `total` adds up their sums.
+  template <class Total = std::identity>
+  LF_FN RowGradient gradient(const Side<T>& side, int64_t line, T curv, int first = 0, int step = 1,
+                             const Total& total = {}) const {
     double angular_sum = 0;
     double radial_sum = 0;
-    for (int64_t slot = 0; slot < slots; ++slot) {
+    for (int64_t slot = first; slot < slots; slot += step) {
       angular_sum += angular[slot * side.lines + line];
       radial_sum += radial[slot * side.lines + line];
     }
-    return {side.norm[line], curv, angular_sum, radial_sum};
+    return {side.norm[line], curv, total(angular_sum), total(radial_sum)};
   }
 };
 

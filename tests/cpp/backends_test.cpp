@@ -148,9 +148,13 @@ TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
 }
 
 TYPED_TEST(Backends, PairOps) {
-  for (const auto& [blas_threshold, line_side] :
-       {std::pair<int64_t, int64_t>{INT64_MAX, 0}, {0, 0}, {INT64_MAX, kMaxLineSide}}) {
-    tune_gpu({true, 0, 0, blas_threshold, 128, 64, 4, line_side});
+  for (const auto& [tensor_cores_from, line_side] :
+       {std::pair(999, 0), {80, 0}, {80, kMaxLineSide}}) {
+    tune_gpu({.tensor_cores_from = tensor_cores_from,
+              .panel_entries = 128 * 128,
+              .panel_rows = 128,
+              .blocks_wanted = 2,
+              .line_max_side = line_side});
     compare_pair_ops<TypeParam>(1, 2, 3, 2);
     compare_pair_ops<TypeParam>(3, 5, 5, 37);
     compare_pair_ops<TypeParam>(2, 131, line_side > 0 ? 7 : 127, 17);

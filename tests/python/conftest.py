@@ -14,23 +14,21 @@ BEST_LEVEL = next(iter(LEVELS.values()))
 
 # Small panels, and no engine for small problems, reach at small sizes what a GPU does at large ones.
 PANELS = {
-    "panel_rows": 192,
-    "panel_columns": 128,
-    "blocks_wanted": 4,
+    "panel_entries": 256 * 128,
+    "panel_rows": 136,
+    "blocks_wanted": 2,
     "line_max_work": 0,
     "chord_max_columns": 0,
 }
-TUNINGS = {
-    "panels": PANELS,
-    "blas": {**PANELS, "blas_min_dim": 0, "blas_min_side": 0, "blas_min_work": 0},
-}
+# "gemm" is the path of a GPU older than sm_80.
+TUNINGS = {"panels": PANELS, "gemm": {**PANELS, "tensor_cores_from": 999}}
 
 # "cpu" is the best SIMD level. "simulated" is an H100 that fuses every multiply and add that it may,
 # and "simulated80" an A100 that fuses none. A suffix names a tuning.
 MAIN = ["cpu", "simulated", "cuda"]
 HOST = [*list(LEVELS)[1:], "composite"]
 ROW_BACKENDS = [*MAIN, *HOST, "simulated80"]
-PAIR_BACKENDS = [*MAIN, *HOST, "simulated80-blas", "simulated-panels", "cuda-panels", "cuda-blas"]
+PAIR_BACKENDS = [*MAIN, *HOST, "simulated80-panels", "simulated-gemm", "cuda-panels", "cuda-gemm"]
 
 
 @dataclass
@@ -126,7 +124,7 @@ host_backend = backend_fixture(["cpu", *list(LEVELS)[1:]])
 real_backend = backend_fixture(["cpu", "cuda"])
 gpu_backend = backend_fixture(["cuda"])
 simulated_backend = backend_fixture(["simulated"])
-panel_backend = backend_fixture(["simulated80-blas", "simulated-panels"])
+panel_backend = backend_fixture(["simulated80-panels", "simulated-gemm"])
 device_backend = backend_fixture(["simulated", "cuda"])
 
 

@@ -88,7 +88,7 @@ def test_sizes_across_tiles(pair_backend, n, m):
         assert_loss(pair_backend, x, y, 0.2, target, ref.textbook_pairwise_dist, reduction="none")
 
 
-@pytest.mark.parametrize("dim", [1, 2, 33, 512])
+@pytest.mark.parametrize("dim", [1, 2, pytest.param(33, marks=pytest.mark.small), 512])
 def test_gradients_at_hard_cases(pair_backend, dim):
     x, y, _ = (rows[::2] for rows in hard_cases(dim, 1.0, max_radius=6.0))
     inputs = [x, y, torch.tensor(1.0)]
@@ -276,3 +276,32 @@ def test_tensor_core_gradients_over_full_size_panels(device_backend):
     wanted = loss_of(ref.info_nce, symmetric=True, distances=ref.textbook_pairwise_dist)
     fused = loss_of(partial(device_backend, lf.info_nce), symmetric=True)
     assert_gradients(fused, wanted, inputs, upstream=torch.tensor(65536.0))
+
+
+def against_the_bound(rows, dim, tail, run):
+    """Directions whose small components each add less to a sum of products than it can keep.
+
+    Every `run`th pair of components is large, so that each run of a blocked sum loses its own tail.
+    Half of the rows are the negatives of the others, so there is no centre to take out. The angles
+    put gaps on both sides of any threshold.
+    """
+    angle = torch.linspace(0, 1.2, rows // 2, dtype=torch.float64).unsqueeze(-1)
+    u = torch.full((rows // 2, dim), tail, dtype=torch.float64)
+    runs = len(range(0, dim, run))
+    u[:, 0::run], u[:, 1::run] = angle.cos(), angle.sin()
+    u = torch.cat([u, -u]) / runs**0.5
+    return ref.expmap0(0.4 * F.normalize(u)).float()
+
+
+# Float32 drops a term below 2^-24 of its sum; tensor cores drop one below 2^-24 or 2^-25, or 2^-23.
+@pytest.mark.parametrize("tail", [1.5e-4, 2.2e-4, 3.1e-4])
+@pytest.mark.parametrize(
+    ("dim", "run"),
+    [(512, 512), (512, 16), pytest.param(64, 64, marks=pytest.mark.small), (1024, 64)],
+)
+def test_inputs_built_against_the_error_bound(pair_backend, tail, dim, run):
+    x = against_the_bound(600 if dim == run == 512 else 160, dim, tail, run)
+    wanted = ref.pairwise_dist(x[:80], x)
+    assert_relative(pair_backend(lf.pairwise_dist, x, x)[:80], wanted, 1e-4)
+    assert_relative(pair_backend(lf.pairwise_dist, x[:3], x), wanted[:3], 1e-4)  # a thin product
+    assert_loss(pair_backend, x[:40], x[40::3], 0.07)

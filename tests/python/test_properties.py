@@ -82,7 +82,7 @@ class Trial:
             scale = size.max()
         terms = self.upstream[0].numel() / found.numel() if key[0] == "gradient" else 1
         computing = self.precision * (scale + max(terms, 1) ** 0.5 / 4)
-        if key[0] == "gradient" and self.backend.name in ("cuda", "cuda-blas", "simulated80-blas"):
+        if key[0] == "gradient" and self.backend.is_gpu and "gemm" not in self.backend.name:
             computing *= 10  # the contract's 1e-3, for products from tensor cores
         return computing + limits.eps / 2 * (size + limits.tiny)
 

@@ -22,7 +22,6 @@ struct Fault : std::runtime_error {
 
 struct Gpu {
   int arch;
-  int multiprocessors;
   int threads_per_multiprocessor;
   int shared_per_block;  // bytes, for a kernel that opts in
   // A tensor core adds this many products at a time, each cut to this many bits below the largest.
@@ -31,13 +30,11 @@ struct Gpu {
 };
 
 inline constexpr Gpu kA100{.arch = 80,
-                           .multiprocessors = 108,
                            .threads_per_multiprocessor = 2048,
                            .shared_per_block = 163 << 10,
                            .tensor_group = 8,
                            .tensor_bits = 24};
 inline constexpr Gpu kH100{.arch = 90,
-                           .multiprocessors = 132,
                            .threads_per_multiprocessor = 2048,
                            .shared_per_block = 227 << 10,
                            .tensor_group = 16,

@@ -23,16 +23,17 @@ struct Kernel {
   std::map<std::pair<int, bool>, Program> programs{};  // by architecture and contraction
 
   // As the driver does, takes the newest PTX that the GPU can run.
-  std::string_view ptx() const {
+  const Modules::value_type& module() const {
     const auto after = modules->upper_bound(device().gpu.arch);
     if (after == modules->begin()) {
       throw Fault("the build has no uncompressed PTX for sm_" + std::to_string(device().gpu.arch));
     }
-    return std::prev(after)->second;
+    return *std::prev(after);
   }
   const Program& program() {
     const std::pair key(device().gpu.arch, device().contracts);
-    if (!programs.contains(key)) programs[key] = decode(parse_entry(ptx(), name), key.second);
+    if (!programs.contains(key))
+      programs[key] = decode(parse_entry(module().second, name), key.second);
     return programs[key];
   }
 };
@@ -119,7 +120,7 @@ std::vector<std::string> kernel_names() {
 
 std::string_view ptx_of(const std::string& name) {
   for (const auto& [function, kernel] : kernels()) {
-    if (kernel.name == name) return kernel.ptx();
+    if (kernel.name == name) return kernel.module().second;
   }
   throw Fault("no kernel is named " + name);
 }
@@ -186,6 +187,13 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
   return cudaSuccess;
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
+  const std::lock_guard lock(device().mutex);
+  *attributes = {};
+  attributes->ptxVersion = kernels().at(function).module().first;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
   const std::lock_guard lock(device().mutex);
   require_current(stream);
@@ -195,20 +203,6 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t st
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int* index) {
-  *index = 0;
-  return cudaSuccess;
-}
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  if (attribute == cudaDevAttrComputeCapabilityMajor) {
-    *value = device().gpu.arch / 10;
-  } else if (attribute == cudaDevAttrMultiProcessorCount) {
-    *value = device().gpu.multiprocessors;
-  } else {
-    throw Fault("unknown attribute");
-  }
-  return cudaSuccess;
-}
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "no error"; }
 }
