@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lorentzflow._native import Scalar, call, constant, gradient_mask
-from lorentzflow._ranks import agree_on_counts, own_rows_first
+from lorentzflow._ranks import agree_on_counts, is_alone, own_rows_first
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
@@ -43,7 +43,7 @@ def contrastive(
             ),
         )[0]
 
-    if group is None or distributed.get_world_size(group) == 1:
+    if group is None or is_alone(group):
         return local(x, y, symmetric, reduction)
 
     counts = agree_on_counts(x, y, target, symmetric, ignore_index, group)

@@ -9,6 +9,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
+def is_alone(group: ProcessGroup) -> bool:
+    """Then there is nothing to exchange."""
+    return distributed.get_world_size(group) == 1
+
+
 def agree_on_counts(
     x: Tensor,
     y: Tensor,

@@ -1,6 +1,7 @@
 """The stepping loop of every integrator, and its replay as a CUDA graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
@@ -63,6 +64,17 @@ class _StopWatcher:
         return False
 
 
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """PyTorch keeps a workspace for each stream, and ``torch.compile`` may free them all. One that
+    is allocated during a capture belongs to the graph, and must then serve nothing else."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 class Replay(Generic[Result]):
     """``function`` for tensors shaped like ``examples``: one CUDA graph; off a GPU, calls."""
 
@@ -93,7 +105,8 @@ class Replay(Generic[Result]):
             torch.cuda.current_stream().wait_stream(side)
             self._graph = torch.cuda.CUDAGraph()
             # In the default mode, a data loader's thread that pins memory would end the capture.
-            with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local")
+            with _own_cublas_workspace(), capture:
                 self._outputs = function(*self._inputs)
 
     def __call__(self, *tensors: Tensor) -> Result:

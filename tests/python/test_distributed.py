@@ -13,6 +13,7 @@ import torch.distributed as distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import lorentzflow as lf
+from lorentzflow import _contrastive
 from lorentzflow.compat import meru
 
 ROOT = Path(__file__).parents[2]
@@ -101,6 +102,25 @@ def worker(rank, store):
 def test_two_processes_match_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+
+
+def test_the_collectives_run_on_one_nccl_rank(gpu_backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        x, y = lf.expmap0(torch.randn(2, 70, 9, device="cuda")).requires_grad_()
+        target = torch.randint(70, (70,), device="cuda")
+        for options in ({"symmetric": True}, {"target": target, "ignore_index": 3}):
+            wanted = lf.info_nce(x, y, temperature=0.3, **options)
+            # A group of one would otherwise skip the exchange.
+            with monkeypatch.context() as patch:
+                patch.setattr(_contrastive, "is_alone", lambda group: False)
+                found = lf.info_nce(x, y, temperature=0.3, group=distributed.group.WORLD, **options)
+            torch.testing.assert_close(found, wanted)
+            gradients = (torch.autograd.grad(loss, (x, y)) for loss in (found, wanted))
+            torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_the_torchrun_example():

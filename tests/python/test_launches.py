@@ -60,7 +60,7 @@ def test_half_rows_are_not_copied(simulated_backend, op, dtype):
 
 @pytest.mark.parametrize(
     ("classes", "dim", "wanted"),
-    [(20, 64, 2), (300, 8, 2), (300, 24, 3)],
+    [(20, 64, 2), (300, 8, 2), (300, 24, 3), (260, 1100, 3)],
 )
 def test_the_launches_of_a_rollout_step(simulated_backend, classes, dim, wanted):
     one, three = (rollout_of("cpu", steps, classes, dim, radius=0.0) for steps in (1, 3))
@@ -133,6 +133,17 @@ def test_no_op_synchronises_and_each_can_be_captured(gpu_backend, no_synchronisa
     torch.testing.assert_close(Replay(run, *examples)(*inputs), wanted)
 
 
+def test_a_graph_does_not_write_to_a_cublas_workspace_that_was_freed(gpu_backend):
+    a, b = torch.randn(2, 32, 1 << 16, device="cuda")  # so deep that cuBLAS splits its sums
+    wanted = a @ b.T
+    replay = Replay(lambda a: a @ b.T, a)
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile(mode="reduce-overhead") does
+    torch.cuda.empty_cache()
+    others = [torch.zeros(1 << 23, device="cuda") for _ in range(8)]
+    torch.testing.assert_close(replay(a), wanted)
+    assert not any(other.any() for other in others)
+
+
 def test_a_rollout_does_not_synchronise(gpu_backend, no_synchronisation):
     assert no_synchronisation(rollout_of("cuda", 10)).steps.shape == (32,)
 
@@ -174,5 +185,5 @@ def test_the_workspace_grows_linearly(panel_backend, simulated_gpu):
         lf.info_nce(x, y, temperature=0.1, symmetric=True)
         return simulated_gpu.last_workspace_bytes()
 
-    small, medium, large = map(workspace, (256, 512, 768))
+    small, medium, large = map(workspace, (512, 768, 1024))
     assert large - medium == medium - small > 0
