@@ -166,9 +166,10 @@ def folded(x: Tensor, curv: Scalar) -> Tensor:
 
 
 def pairwise_cosh(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
-    if x.numel() > y.numel():
-        return x @ folded(y, curv).mT
-    return folded(x, curv) @ y.mT
+    x, y = (x, folded(y, curv)) if x.numel() > y.numel() else (folded(x, curv), y)
+    if x.is_cuda:  # cuBLAS's fast kernels need aligned rows
+        x, y = (F.pad(rows, (0, -rows.size(-1) % 8)) for rows in (x, y))
+    return x @ y.mT
 
 
 def _pairwise_delta(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:

@@ -66,7 +66,7 @@ def contenders(cell: Cell, work: Work, device: torch.device, inductor: bool) -> 
     }
 
 
-def _bytes(values: Iterable[Any]) -> int:
+def total_bytes(values: Iterable[Any]) -> int:
     return sum(x.nbytes for x in values if isinstance(x, Tensor))
 
 
@@ -77,5 +77,5 @@ def contest(cell: Cell, device: torch.device, inductor: bool = True) -> Contest:
     if work.limit is not None:
         return {**runs, LIMIT: work.limit}
     moved = work.inputs, as_tuple(functions[OURS](*work.inputs)), leaves(work.inputs)
-    read, written, gradients = map(_bytes, moved)
+    read, written, gradients = map(total_bytes, moved)
     return {**runs, LIMIT: plain_passes(read, written, gradients, device)}

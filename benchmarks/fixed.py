@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 import torch
 
@@ -34,6 +34,12 @@ def _headline(cell: Cell, speedup: float, near_limit: float | None = None) -> Ca
     return Case(cell, Target(f"{cell.name}, {cell.size}", speedup, near_limit), headline=True)
 
 
+def _large_pairs() -> Iterator[Case]:
+    """What a GPU needs, beside `benchmarks.scale`, for its launches not to be most of the time."""
+    for dim in (512, 64):
+        yield Case(Cell("symmetric info_nce", (16_384, 16_384, dim), True), headline=True)
+
+
 def _pairs() -> Iterator[Case]:
     for dim, speedup in ((512, 2), (32, 5)):
         yield _headline(Cell("pairwise_dist", (4096, 4096, dim)), speedup, BARE_GEMMS)
@@ -47,6 +53,8 @@ def _pairs() -> Iterator[Case]:
         yield Case(Cell("symmetric info_nce", (n, n, dim), True))
     for op, dim in product(("info_nce on duplicates", "info_nce on a collapsed batch"), (512, 32)):
         yield Case(Cell(op, (4096, 4096, dim), True))
+    for op in ("info_nce on classes", "info_nce on tight clusters"):
+        yield Case(Cell(op, (4096, 4096, 512), True), headline=True)
     yield Case(Cell("nearest", (10_000, 100_000, 64)), headline=True)
     for op in ("nearest", "info_nce"):  # where reductions without a GEMM lose to PyTorch
         yield Case(Cell(op, (10_000, 10_000, 700), dtype="float64"))
@@ -65,6 +73,11 @@ def _rows(large: int) -> Iterator[Case]:
         yield Case(Cell(op, (large, 512), backward), target, headline)
         others = (large // 16, 512), (large * 8, 32), (large * 16, 2), (large // 8, 4096)
         yield from (Case(Cell(op, shape, backward)) for shape in others if headline)
+
+
+def _narrow_rows(large: int) -> Iterator[Case]:
+    for dim, dtype in ((64, "float32"), (8, "float32"), (512, "bfloat16"), (64, "bfloat16")):
+        yield Case(Cell("logmap", (large * 512 // dim, dim), dtype=dtype), headline=True)
 
 
 def _losses() -> Iterator[Case]:
@@ -105,10 +118,12 @@ def _adapters() -> Iterator[Case]:
 
 
 def sections(device: torch.device) -> dict[str, Iterator[Case]]:
-    """The pair ops come first: a GPU check has time for only part of the list."""
+    """The row ops come first: they compile quickly, and a run may have a budget."""
+    on_gpu = device.type == "cuda"
+    large = 262_144 if on_gpu else 32_768
     return {
-        "Pair ops and rollouts": _pairs(),
-        "Row ops": _rows(262_144 if device.type == "cuda" else 32_768),
+        "Row ops": chain(_rows(large), _narrow_rows(large) if on_gpu else ()),
+        "Pair ops and rollouts": chain(_pairs(), _large_pairs() if on_gpu else ()),
         "Losses": _losses(),
         "Whole jobs": _jobs(),
         "Motion flow": _flow(),

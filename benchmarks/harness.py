@@ -64,9 +64,11 @@ def _seconds_per_call(run: Run, calls: int, device: torch.device) -> float:
     _larger_than_l2(device).zero_()
     torch.cuda.synchronize(device)
     begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    begin.record()
-    run()
-    end.record()
+    # A training step wakes autograd's thread once, not once for each op.
+    with torch.autograd.set_multithreading_enabled(False):
+        begin.record()
+        run()
+        end.record()
     end.synchronize()
     return float(begin.elapsed_time(end)) / 1e3
 

@@ -16,6 +16,8 @@ from benchmarks.limits import bare_gemms, in_turn
 
 NEIGHBOURS = 10
 MOVES = 10
+# How many, and the cosine between two rows of one.
+CLUSTERS = {"classes": (10, 0.85), "tight clusters": (3, 0.98)}
 
 
 def sides(make: Inputs) -> tuple[Tensor, Tensor]:
@@ -67,6 +69,11 @@ def _awkward(kind: str, make: Inputs) -> Work:
     n, _, dim = make.cell.shape
     if kind == "duplicates":
         points = make.points(8, dim)[make.labels(8, 2 * n)]
+    elif kind in CLUSTERS:
+        count, cosine = CLUSTERS[kind]
+        centres = F.normalize(make.noise(count, dim))[make.labels(count, n).repeat(2)]
+        noise = (1 / cosine - 1) ** 0.5 * F.normalize(make.noise(2 * n, dim))
+        points = lf.expmap0(2 * F.normalize(centres + noise), make.cell.curv)
     else:
         noise = 5e-4 * F.normalize(make.noise(2 * n, dim))
         direction = F.normalize(F.normalize(make.noise(1, dim)) + noise)
@@ -133,6 +140,7 @@ OPS = {
     ),
     "info_nce on duplicates": Op(partial(_awkward, "duplicates"), "fixed"),
     "info_nce on a collapsed batch": Op(partial(_awkward, "collapsed"), "fixed"),
+    **{f"info_nce on {kind}": Op(partial(_awkward, kind), "fixed") for kind in CLUSTERS},
     "nearest": Op(_nearest, "pairs", layouts=LAYOUTS),
     "diameter": Op(_diameter, "square"),
     "rollout": Op(_rollout, "pairs", has_backward=False),
