@@ -73,7 +73,7 @@ def registers_of(kernels: Iterable[str], arch: int) -> dict[str, int]:
     for name in kernels:
         by_module[simulated_gpu.ptx_of(name)].append(name)
     ptxas = shutil.which("ptxas") or "/usr/local/cuda/bin/ptxas"
-    found = {}
+    found: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as folder:
         for module, names in by_module.items():
             Path(folder, "module.ptx").write_text(module, encoding="utf-8")
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for 'work size'")
     parser.add_argument("--out", type=Path, help="a folder for counts.md")
     options = parser.parse_args()
-    lines = []
+    lines: list[str] = []
 
     def add(*more: str) -> None:
         print(*more, sep="\n", flush=True)
@@ -138,9 +138,8 @@ def main() -> None:
         warps = resident_warps(log[0].threads, registers[name], log[0].shared_bytes, options.arch)
         conflicts = 32_000 * sum(x.bank_conflicts for x in log) / sum(x.instructions for x in log)
         shared = log[0].shared_bytes / 1024
-        add(
-            f"| `{short_name(name)}` | {registers[name]} | {shared:.0f} | {warps} | {conflicts:.1f} |"
-        )
+        figures = f"{registers[name]} | {shared:.0f} | {warps} | {conflicts:.1f}"
+        add(f"| `{short_name(name)}` | {figures} |")
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / "counts.md").write_text("\n".join(lines) + "\n", encoding="utf-8")

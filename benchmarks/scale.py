@@ -91,7 +91,7 @@ def main() -> None:
     report = Report(options.out, "scale.md", device)
     report.add("| work | size | contender | ms | MB beyond inputs and results | error |")
     report.add("|---|---|---|--:|--:|--:|")
-    ops = {
+    ops: dict[str, tuple[Function, Function, Function, Function]] = {
         "pairwise_dist": (distances, lf.pairwise_dist, baselines.pairwise_dist, distance_error),
         "info_nce + backward": (gradient, our_loss, baselines.info_nce, gradient_error),
     }

@@ -80,6 +80,7 @@ PyObject* call(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t coun
 std::vector<std::string> argument_names(const std::string& op) {
   const Signature& signature = find_operator(op).signature;
   std::vector<std::string> names;
+  names.reserve(signature.tensors.size() + signature.scalars.size());
   for (const Parameter& tensor : signature.tensors) names.emplace_back(tensor.name);
   for (const Parameter& scalar : signature.scalars) names.emplace_back(scalar.name);
   return names;
@@ -120,7 +121,7 @@ PYBIND11_MODULE(_C, module) {
           pybind11::module_::import("torch.overrides").attr("has_torch_function_unary"))
           .release();
   const auto fast = [](const char* name, auto* function) {
-    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)),
+    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
                        METH_FASTCALL, nullptr};
   };
   static PyMethodDef methods[] = {

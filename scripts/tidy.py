@@ -1,7 +1,4 @@
-"""Runs clang-tidy once on each C++ source of a build, and so on the headers that they include.
-
-The CUDA sources are checked as the emulator compiles them.
-"""
+"""Runs clang-tidy once on each C++ and CUDA source of a build, and on the headers they include."""
 
 import json
 import os
@@ -16,18 +13,29 @@ from pathlib import Path
 GCC_ONLY = re.compile(r" (-fno-ipa-|-fsched|--param=|-fopenmp|-Werror)\S*")
 
 
-def host_commands(build: Path) -> list[dict[str, str]]:
+def for_clang(entry: dict[str, str]) -> dict[str, str]:
+    """The host pass of clang's own CUDA mode also checks the bodies of kernels."""
+    command = entry["command"]
+    if entry["file"].endswith(".cu"):
+        toolkit = Path(next(word for word in command.split() if word.endswith("nvcc"))).parents[1]
+        kept = " ".join(re.findall(r"(?<= )(?:-[DI]|-std=|-isystem )\S+", command))
+        command = (
+            f"clang++ -x cuda --cuda-host-only --cuda-path={toolkit} -nocudalib "
+            f"-isystem {toolkit}/include/cccl {kept} -c {entry['file']}"
+        )
+    return {**entry, "command": GCC_ONLY.sub("", command)}
+
+
+def clang_commands(build: Path) -> list[dict[str, str]]:
     """For a source that is compiled several times, the last float build with no sanitiser."""
     entries = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
-    usable = [entry for entry in entries if not re.search("nvcc|LF_REAL=double", entry["command"])]
+    usable = [entry for entry in entries if "LF_REAL=double" not in entry["command"]]
     usable.sort(key=lambda entry: "-fsanitize" not in entry["command"])
-    for entry in usable:
-        entry["command"] = GCC_ONLY.sub("", entry["command"])
-    return list({entry["file"]: entry for entry in usable}.values())
+    return list({entry["file"]: for_clang(entry) for entry in usable}.values())
 
 
 def main() -> int:
-    commands = host_commands(Path(sys.argv[1]))
+    commands = clang_commands(Path(sys.argv[1]))
     files = [
         entry["file"] for entry in commands if re.search("|".join(sys.argv[2:]), entry["file"])
     ]

@@ -16,7 +16,7 @@ jobs:
   check:
     name: ${{ matrix.name }}
     runs-on: ubuntu-24.04
-    # Debian 12 has the GCC, clang-format and clang-tidy that the sources are kept clean for.
+    # Debian 12 has the GCC and clang-format that the sources are kept clean for.
     container: python:${{ matrix.python }}-bookworm
     env:
       CCACHE_DIR: /tmp/ccache

@@ -161,7 +161,7 @@ class WideRows {
           const U* cells =
               data + offsets_[k][0] + (at + (index < lanes ? index : 0)) * rows.element_stride;
           // Each column is a stream of its own: too many for the hardware's prefetcher.
-          __builtin_prefetch(cells + 128 / sizeof(U));
+          __builtin_prefetch(reinterpret_cast<const char*>(cells) + 128);
           return load_stored<V>(cells, count);
         };
         transpose_square<Exact<T>>(

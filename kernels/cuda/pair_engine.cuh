@@ -44,16 +44,16 @@ class PairEngine : public EngineBase<T> {
 
   template <class Close>
   void sweep(const SoftminJob<T>& job, int64_t first, int64_t count, const Close& close) {
-    if (!slots_) {
+    if (!slots_.rows.data) {
       const int64_t lines = operands_.x.side.lines;
       const int64_t of_rows = 2 * lines * sweep_grid_.x;
       const int64_t of_columns = job.contrast.symmetric ? 2 * lines * sweep_grid_.y : 0;
       T* const states = zeros<T>(4 * (of_rows + of_columns));
       slots_ = {job.contrast, {states, of_rows}, {states + 4 * of_rows, of_columns}, nullptr};
     }
-    sweep(*slots_);
+    sweep(slots_);
     launch(context_, close_lines<T, Close>, blocks_for(count, kWarpsPerBlock), kBlock, operands_,
-           *slots_, job, first, count, close);
+           slots_, job, first, count, close);
   }
 
   template <class Weights, class Ready>
@@ -216,7 +216,7 @@ class PairEngine : public EngineBase<T> {
   Panel<T> largest_;
   dim3 sweep_grid_;
   std::optional<Blas> blas_;
-  std::optional<SoftminJob<T>> slots_;
+  SoftminJob<T> slots_{};
   // Whether `pull` has each panel swept in turn, as `strip_`, and uses that sweep's products.
   bool keeps_products_ = false;
   std::optional<Panel<T>> strip_;

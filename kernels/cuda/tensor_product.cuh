@@ -17,7 +17,8 @@ inline constexpr int kStageDepth = 32;
 //   much 1                 the same cuts in the two small products dim / 16          the additions
 //   in float32
 inline double tensor_product_error(int64_t dim) {
-  return kRoundoff<float> * double(8 + least(dim, kMmaDepth) + 4 + 1 + dim / kMmaDepth);
+  const int64_t roundoffs = 8 + least(dim, kMmaDepth) + 4 + 1 + dim / kMmaDepth;
+  return kRoundoff<float> * double(roundoffs);
 }
 
 // Rows split into halves, as (stages, lines, 2, kStageDepth), so that a tile's stage is one
@@ -42,7 +43,8 @@ struct SplitRows {
 class TensorProduct {
  public:
   static constexpr int kSide = 128;
-  static constexpr int kLineBytes = 2 * kStageDepth * sizeof(__half);
+  static constexpr unsigned kHalfBytes = sizeof(__half);
+  static constexpr int kLineBytes = 2 * kStageDepth * kHalfBytes;
   static constexpr int kStageBytes = 2 * kSide * kLineBytes;  // x's lines, then y's
   static constexpr int kSharedBytes = 2 * kStageBytes;
 
@@ -58,8 +60,7 @@ class TensorProduct {
     // Half of the threads copy each side.
     const int copier = thread_index() % kSide;
     const bool copies_x = thread_index() < kSide;
-    const __half* from =
-        rows.at(0, copies_x ? x.first : y.first) + copier * kChunk / sizeof(__half);
+    const __half* from = rows.at(0, copies_x ? x.first : y.first) + copier * kChunk / kHalfBytes;
     const unsigned to = base + swizzled(thread_index() - copier + copier / 8, copier % 8);
     const auto fetch_next = [&](unsigned buffer) {
       copy_lines(from, to + buffer);
@@ -79,7 +80,7 @@ class TensorProduct {
       if (left_over > kStageDepth) fetch_next(buffer ^ kStageBytes);
       LF_KEEP_LOOP
       for (int k = 0; inside && k < min(kStageDepth, left_over); k += kMmaDepth) {
-        accumulate((x_at + buffer) ^ k * sizeof(__half), (y_at + buffer) ^ k * sizeof(__half),
+        accumulate((x_at + buffer) ^ k * kHalfBytes, (y_at + buffer) ^ k * kHalfBytes,
                    x.count - top());
       }
     }
@@ -116,7 +117,7 @@ class TensorProduct {
     LF_UNROLL
     for (int at = 0; at < kSide * kLineBytes; at += kSide * kChunk) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + at),
-                   "l"(from + at / sizeof(__half))
+                   "l"(from + at / kHalfBytes)
                    : "memory");
     }
   }

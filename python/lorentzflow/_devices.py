@@ -41,7 +41,7 @@ def pick_device(device: str | torch.device | None) -> torch.device:
         built = " ".join(build_info()["cuda_archs"]) or "the CPU only"
         capability = "{}.{}".format(*torch.cuda.get_device_capability(gpu))
         raise ValueError(
-            f"device is {str(device)!r}, but lorentzflow was built for {built}. Build it again with "
-            f"nvcc and TORCH_CUDA_ARCH_LIST={capability}"
+            f"device is {str(device)!r}, but lorentzflow was built for {built}. Build it again "
+            f"with nvcc and TORCH_CUDA_ARCH_LIST={capability}"
         )
     return chosen

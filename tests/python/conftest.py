@@ -12,7 +12,7 @@ from lorentzflow import _C
 LEVELS = _C.cpu_levels()
 BEST_LEVEL = next(iter(LEVELS.values()))
 
-# Small panels, and no engine for small problems, reach at small sizes what a GPU does at large ones.
+# With these, small problems go the way that large ones do.
 PANELS = {
     "panel_entries": 256 * 128,
     "panel_rows": 136,
@@ -23,8 +23,8 @@ PANELS = {
 # "gemm" is the path of a GPU older than sm_80.
 TUNINGS = {"panels": PANELS, "gemm": {**PANELS, "tensor_cores_from": 999}}
 
-# "cpu" is the best SIMD level. "simulated" is an H100 that fuses every multiply and add that it may,
-# and "simulated80" an A100 that fuses none. A suffix names a tuning.
+# "cpu" is the best SIMD level. "simulated" is an H100 that fuses every multiply and add that it
+# may, and "simulated80" an A100 that fuses none. A suffix names a tuning.
 MAIN = ["cpu", "simulated", "cuda"]
 HOST = [*list(LEVELS)[1:], "composite"]
 ROW_BACKENDS = [*MAIN, *HOST, "simulated80"]

@@ -77,7 +77,8 @@ void Decoder::decode_statement() {
     for (const auto family :
          {decode_move, decode_float, decode_integer, decode_memory, decode_collective}) {
       modifiers_ = statement_->modifiers;
-      if ((instruction.run = family(*this))) break;
+      instruction.run = family(*this);
+      if (instruction.run) break;
     }
   }
   if (!modifiers_.empty() || (instruction.flow == Flow::kNext && !instruction.run)) {

@@ -160,7 +160,7 @@ class EntryParser {
   }
 
   void parse_label_or_statement(Names& names, const std::string& suffix) {
-    const char* const start = tokens_.peek().data();
+    const auto* const start = tokens_.peek().begin();
     Statement statement;
     if (tokens_.accept("@")) statement.guard = parse_term();
     const std::string word(tokens_.next());
@@ -180,7 +180,7 @@ class EntryParser {
         statement.operands.push_back(parse_operand());
       } while (tokens_.accept(","));
     }
-    statement.text = {start, tokens_.peek().data()};
+    statement.text = {start, tokens_.peek().begin()};
     tokens_.expect(";");
     entry_.statements.push_back(std::move(statement));
   }

@@ -65,14 +65,14 @@ class DeviceAllocator final : public c10::Allocator {
 void watch_tensors(bool on) {
   // Never destroyed: tensors can outlive static objects.
   static auto* const kAllocator = new DeviceAllocator;
-  static std::optional<at::CallbackHandle> observer;
-  if (on == observer.has_value()) return;
+  static at::CallbackHandle observer = 0;
+  if (on == (observer != 0)) return;
   c10::SetCPUAllocator(on ? kAllocator : c10::GetDefaultCPUAllocator());
   if (on) {
     observer = at::addGlobalCallback(
         at::RecordFunctionCallback(enter_op).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
   } else {
-    at::removeCallback(*std::exchange(observer, std::nullopt));
+    at::removeCallback(std::exchange(observer, 0));
   }
 }
 

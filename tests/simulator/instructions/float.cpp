@@ -115,8 +115,10 @@ Action exact(Decoder& d) {
   if (d.is("sqrt")) return map_flushed<T>(d, [](T a) { return std::sqrt(a); });
   if (d.is("abs")) return map_flushed<T>(d, [](T a) { return std::abs(a); });
   if (d.is("copysign")) return d.map<T, T>([](T sign, T a) { return std::copysign(a, sign); });
-  if (d.is("min")) return map_flushed<T, T>(d, [](T a, T b) { return b < a || a != a ? b : a; });
-  if (d.is("max")) return map_flushed<T, T>(d, [](T a, T b) { return b > a || a != a ? b : a; });
+  if (d.is("min"))
+    return map_flushed<T, T>(d, [](T a, T b) { return b < a || std::isnan(a) ? b : a; });
+  if (d.is("max"))
+    return map_flushed<T, T>(d, [](T a, T b) { return b > a || std::isnan(a) ? b : a; });
   return {};
 }
 

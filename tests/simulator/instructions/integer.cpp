@@ -55,7 +55,8 @@ Action bit_field(Decoder& d) {
   };
   if (d.is("bfi")) {
     return d.map<U, U, uint32_t, uint32_t>([=](U field, U into, uint32_t first, uint32_t length) {
-      if ((first &= 255) >= kBits<T>) return into;
+      first &= 255;
+      if (first >= kBits<T>) return into;
       const U place = ones(length & 255) << first;
       return U((into & ~place) | (field << first & place));
     });

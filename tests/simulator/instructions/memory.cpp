@@ -46,7 +46,7 @@ Action load(Decoder& d, Space space) {
       for_each_lane(uniform ? 1 : mask, [&](int lane) {
         Stored value;
         std::memcpy(&value, from[lane] + k * sizeof value, sizeof value);
-        values[lane] = static_cast<Held>(value);
+        values[lane] = static_cast<Held>(value);  // NOLINT(bugprone-signed-char-misuse)
       });
       if (uniform) values.fill(values[0]);
       warp.write(to[k], mask, values);
