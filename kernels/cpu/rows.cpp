@@ -141,7 +141,7 @@ template <class Op, class T>
                         time_columns(Op::input(k), problem.space_only), adjoint.weight[k],
                         adjoint.time[k]);
     }
-    if (grads.curv) adjoint.partial[Grad::kCurv].store(grads.curv + block->first, block->count);
+    if (grads.curv) adjoint.of_curv(block->frame).store(grads.curv + block->first, block->count);
     if constexpr (Op::kHasParam) {
       if (grads.param)
         adjoint.partial[Grad::kParam].store(grads.param + block->first, block->count);

@@ -258,7 +258,7 @@ __global__ void __launch_bounds__(kBlock, 1)
     group.write_row(grads.rows[k], time_columns(Op::input(k), problem.space_only),
                     adjoint.weight[k], adjoint.time[k]);
   }
-  group.write_scalar({grads.curv}, adjoint.partial[Grad::kCurv]);
+  if (grads.curv) group.write_scalar({grads.curv}, adjoint.of_curv(group.frame));
   if constexpr (Op::kHasParam) group.write_scalar({grads.param}, adjoint.partial[Grad::kParam]);
 }
 

@@ -87,6 +87,8 @@ struct Frame {
   LF_FN const N& xx() const { return gram[0]; }
   // cosh² of the anchor's radius: κ·x₀².
   LF_FN N cosh2() const { return 1 + curv * xx(); }
+  // x₀²
+  LF_FN N time2() const { return N(1) / curv + xx(); }
   // x · (row `index`)
   LF_FN N anchor_dot(int index) const { return shift[index] * xx() + gram[gram_index(0, index)]; }
 
@@ -94,42 +96,54 @@ struct Frame {
   LF_FN N dot(const Vec& u, const Vec& v) const { return shared(u, v) + across(u, v); }
 
   // The metric at x, u·v − (x·u)(x·v)/x₀², with the terms that cancel removed.
+  //
+  // `Curved` gives κ times it, here and below. Along a ray far out that product hardly depends on
+  // κ, and the derivatives of its two factors would cancel.
+  template <bool Curved = false>
   LF_FN N metric(const Vec& u, const Vec& v) const {
-    return across(u, v) + (shared(u, v) - curv * leak(u) * leak(v)) / cosh2();
+    const N radial = shared(u, v) - curv * leak(u) * leak(v);
+    return Curved ? curv * across(u, v) + radial / time2() : across(u, v) + radial / cosh2();
   }
 
   // Past radius 21 in float, rounding can swamp a radial vector: that gives NaN, not a guess.
+  template <bool Curved = false>
   LF_FN N squared_norm(const Vec& u) const {
     constexpr double kLimit = 1500 / (kRoundoff<N> * kRoundoff<N>);
-    const N value = metric(u, u);
-    const auto lost = (cosh2() > N(kLimit)) & (value < N(1e4 * kRoundoff<N>) * across(u, u));
-    return choose(lost, N(NAN), choose(value < N(0), N(0), value));
+    const N value = metric<Curved>(u, u);
+    const N noise = N(1e4 * kRoundoff<N>) * (Curved ? curv * across(u, u) : across(u, u));
+    return choose((cosh2() > N(kLimit)) & (value < noise), N(NAN),
+                  choose(value < N(0), N(0), value));
   }
 
   // (cosh δ − 1)/κ between the anchor and the point in row 1.
   //
   // With X = (1/√κ, x) and Y likewise, it is ‖X‖‖Y‖ − X·Y. For Y = along·X + Y⊥, ‖Y⊥‖² is the
   // metric of y − x, and the difference has a form without cancellation on each side of along = 0.
-  template <Split kSplit = Split::kHyperbolic>
+  template <Split kSplit = Split::kHyperbolic, bool Curved = false>
   LF_FN N gap() const {
-    const N normal = squared_norm(row(1).plus_anchor(N(-1)));
+    const N normal = squared_norm<Curved>(row(1).plus_anchor(N(-1)));
     const N along = kSplit == Split::kHyperbolic
                         ? shift[1] + (1 - shift[1] + curv * gram[1]) / cosh2()
                         : (1 + curv * anchor_dot(1)) / cosh2();
-    const N sum = sqrt(along * along + curv * normal / cosh2()) + magnitude(along);
-    return choose(along < N(0), cosh2() * sum / curv, normal / sum);
+    const N sum =
+        sqrt(along * along + (Curved ? normal : curv * normal) / cosh2()) + magnitude(along);
+    return choose(along < N(0), (Curved ? cosh2() : time2()) * sum, normal / sum);
+  }
+  template <Split kSplit = Split::kHyperbolic>
+  LF_FN N cosh_m1() const {
+    return gap<kSplit, true>();
   }
 
   // y − cosh(δ)·x, the tangent at x towards row 1, of length sinh(δ)/√κ.
-  LF_FN Vec towards(const N& gap) const {
-    return row(1).plus_anchor(N(-1)).plus_anchor(-(curv * gap));
+  LF_FN Vec towards(const N& cosh_m1) const {
+    return row(1).plus_anchor(N(-1)).plus_anchor(-cosh_m1);
   }
 
   LF_FN Row<N, Rows> point(const Vec& space) const {
     return {space, sqrt(N(1) / curv + dot(space, space))};
   }
   LF_FN Row<N, Rows> tangent(const Vec& space) const {
-    return {space, (space.weight[0] * xx() + leak(space)) * sqrt(curv / cosh2())};
+    return {space, (space.weight[0] * xx() + leak(space)) / sqrt(time2())};
   }
 
  private:

@@ -96,7 +96,7 @@ struct Adjoint {
   static constexpr int kResults = Op::kResults;
   static constexpr int kGram = Frame<N, kRows>::kGram;
 
-  // The variables: the Gram matrix, curvature, the parameter, then the ambient rows' times.
+  // The variables: the Gram matrix, log curvature, the parameter, then the ambient rows' times.
   static constexpr int kCurv = kGram;
   static constexpr int kParam = kCurv + 1;
   static LF_FN constexpr int time_variable(int row) {
@@ -126,7 +126,8 @@ struct Adjoint {
     Frame<D, kRows> dual;
     LF_UNROLL
     for (int k = 0; k < kGram; ++k) dual.gram[k] = variable(frame.gram[k], k);
-    dual.curv = variable(frame.curv, kCurv);
+    // By log κ, since in a nearly flat space a derivative by κ can overflow on the way.
+    dual.curv = variable(frame.curv, kCurv).through(frame.curv, frame.curv);
     if constexpr (Op::kHasParam) dual.param = variable(frame.param, kParam);
     LF_UNROLL
     for (int k = 0; k < kRows; ++k) {
@@ -153,6 +154,8 @@ struct Adjoint {
     take(Op::apply(dual), 0);
     if constexpr (kResults == 2) take(Op::apply_second(dual), 1);
   }
+
+  LF_FN N of_curv(const Frame<N, kRows>& frame) const { return partial[kCurv] / frame.curv; }
 
   // Fills `weight` and `time` from `partial` and `result`.
   LF_FN void collect(const Frame<N, kRows>& frame) {

@@ -68,10 +68,10 @@ LF_FN N gap_of_squared_distance(const N& squared, const N& curv) {
   return 0.5F * (squared * ratio * ratio);
 }
 
-// δ/sinh(δ) for δ = √κ·d, through the half angle, whose squares stay in range.
+// δ/sinh(δ), given cosh δ − 1; through the half angle, whose squares stay in range.
 template <class N>
-LF_FN N log_factor_of_gap(const N& gap, const N& curv) {
-  return apply_unary(0.5F * (curv * gap), [](const auto& z) { return asinhc(z) / sqrt(1 + z); });
+LF_FN N log_factor(const N& cosh_m1) {
+  return apply_unary(0.5F * cosh_m1, [](const auto& z) { return asinhc(z) / sqrt(1 + z); });
 }
 
 }  // namespace lf::inline LF_TARGET

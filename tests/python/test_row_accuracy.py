@@ -226,3 +226,37 @@ def test_clip_features(row_backend, clip_features):
         found, wanted = row_backend(lf.logmap, image, text), ref.logmap(image, text)
         bound = 4e-6 * math.cosh(radius) * tangent_norm(image, wanted, 1.0)
         assert_within(tangent_norm(image, found - wanted, 1.0), bound)
+
+
+def assert_curvature_gradient(backend, name, *rows, curv=1.0):
+    """Row by row, since in a batch the larger terms would hide the others' errors."""
+    for row in zip(*rows, strict=True):
+        assert_gradients(
+            partial(backend, getattr(lf, name), *row),
+            partial(getattr(ref, name), *(part.double() for part in row)),
+            [torch.tensor(curv)],
+        )
+
+
+@pytest.mark.parametrize("outward", [1.0, -1.0])
+@pytest.mark.parametrize("name", ["expmap", "logmap", "geodesic", "transport"])
+def test_curvature_gradient_along_a_ray(row_backend, name, outward):
+    x = ref.expmap0(6 * directions(10, 512)).float()
+    v = (0.5 * unit_tangents(x, 1.0, outward)).float()
+    y = ref.expmap(x, v).float()
+    others = {"expmap": [v], "geodesic": [y, torch.rand(10, 1)], "transport": [y, v]}
+    assert_curvature_gradient(row_backend, name, x, *others.get(name, [y]))
+
+
+@pytest.mark.parametrize("t", [0.0, 1e-4, 0.02, 0.5, 0.9999, 1.0])
+def test_curvature_gradient_of_a_geodesic_across_the_origin(row_backend, t):
+    u = directions(10, 512)
+    away = torch.nn.functional.normalize(u + torch.linspace(0, 1, 10)[:, None] * u.roll(1, 0))
+    x, y = ref.expmap0(6 * u).float(), ref.expmap0(-6 * away).float()
+    assert_curvature_gradient(row_backend, "geodesic", x, y, torch.full((10, 1), t))
+
+
+@pytest.mark.parametrize("name", ["dist", "sqdist", "logmap"])
+def test_curvature_gradient_far_out_in_a_nearly_flat_space(row_backend, name):
+    x, y = ref.expmap0(19e6 * directions(2, 3, 8), 1e-12).float()
+    assert_curvature_gradient(row_backend, name, x, y, curv=1e-12)

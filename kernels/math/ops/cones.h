@@ -35,7 +35,7 @@ struct ExteriorAngle : RowOp<Kind::kScalar, Kind::kPoint, Kind::kPoint> {
     const auto at_origin = f.xx() < N(kTinySquare);
     const N norm = sqrt(choose(at_origin, N(1), f.xx()));
     const N leak = f.gram[gram_index(0, 1)] / norm;
-    const Vector<N, 2> towards = f.towards(f.template gap<kSplit>());
+    const Vector<N, 2> towards = f.towards(f.template cosh_m1<kSplit>());
     const N outward = (towards.weight[0] * norm + leak) / sqrt(f.cosh2());
     // At collinear points the difference is rounding, which the root's slope would magnify.
     const N& whole = f.gram[gram_index(1, 1)];

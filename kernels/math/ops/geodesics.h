@@ -9,7 +9,7 @@ namespace lf::inline LF_TARGET {
 // exp_x(v) = cosh(n)·x + sinh(n)/n·v, with n = √κ·‖v‖.
 template <class N>
 LF_FN Row<N, 2> follow(const Frame<N, 2>& f, const Vector<N, 2>& v) {
-  const N n2 = f.curv * f.squared_norm(v);
+  const N n2 = f.template squared_norm<true>(v);
   return f.point((sinhc(n2) * v).plus_anchor(cosh_of_root(n2)));
 }
 
@@ -35,8 +35,8 @@ struct Logmap : RowOp<Kind::kTangent, Kind::kPoint, Kind::kPoint> {
 
   template <class N>
   static LF_FN Row<N, 2> apply(const Frame<N, 2>& f) {
-    const N gap = f.gap();
-    return f.tangent(log_factor_of_gap(gap, f.curv) * f.towards(gap));
+    const N cosh_m1 = f.cosh_m1();
+    return f.tangent(log_factor(cosh_m1) * f.towards(cosh_m1));
   }
 };
 
@@ -102,10 +102,21 @@ struct Geodesic : RowOp<Kind::kPoint, Kind::kPoint, Kind::kPoint> {
 
   template <class N>
   static LF_FN Row<N, 2> apply(const Frame<N, 2>& f) {
-    const N delta2 = f.curv * squared_distance_of_gap(f.gap(), f.curv);
+    const N cosh_m1 = f.cosh_m1();
+    const N delta2 = squared_distance_of_gap(cosh_m1, N(1));
     const N whole = sinhc(delta2);
     const auto share = [&](const N& t) { return t * sinhc(t * t * delta2) / whole; };
-    return f.point((share(f.param) * f.row(1)).plus_anchor(share(1 - f.param)));
+    // At t from one end of a long geodesic, that end's share is nearly 1 for any δ, and the
+    // derivatives of its two sinh would cancel. It is also cosh(tδ) − cosh δ·(the other's share).
+    const auto steady = [&](const N& own, const N& t, const N& other) {
+      const auto near = (t * t * delta2 < N(1.0 / 16)) & (delta2 > N(1));
+      const N cosh = series<InverseFactorials<2, 0>, 4, 7>(choose(near, t * t * delta2, N(0)));
+      return choose(near, cosh - (1 + cosh_m1) * other, own);
+    };
+    const N of_x = share(1 - f.param);
+    const N of_y = share(f.param);
+    return f.point(
+        (steady(of_y, 1 - f.param, of_x) * f.row(1)).plus_anchor(steady(of_x, f.param, of_y)));
   }
 };
 
@@ -119,7 +130,7 @@ struct GeodesicVelocity : RowOp<Kind::kTangent, Kind::kPoint, Kind::kPoint> {
 
   template <class N>
   static LF_FN Row<N, 2> apply(const Frame<N, 2>& f) {
-    const N delta2 = f.curv * squared_distance_of_gap(f.gap(), f.curv);
+    const N delta2 = squared_distance_of_gap(f.cosh_m1(), N(1));
     const N whole = sinhc(delta2);
     const N& t = f.param;
     const N offset = t - 0.5F;
@@ -146,8 +157,8 @@ struct Transport : RowOp<Kind::kTangent, Kind::kPoint, Kind::kPoint, Kind::kTang
 
   template <class N>
   static LF_FN Row<N, 3> apply(const Frame<N, 3>& f) {
-    const N gap = f.gap();
-    const N turn = f.curv * f.metric(f.towards(gap), f.row(2)) / (2 + f.curv * gap);
+    const N cosh_m1 = f.cosh_m1();
+    const N turn = f.template metric<true>(f.towards(cosh_m1), f.row(2)) / (2 + cosh_m1);
     const Vector<N, 3> moved = f.row(2) + turn * f.row(1).plus_anchor(N(1));
     return {moved, f.dot(f.row(1), moved) / f.point(f.row(1)).time};
   }
