@@ -103,7 +103,7 @@ if(LF_EXTENSION)
 
   Python_add_library(_C MODULE WITH_SOABI
     csrc/arguments.cpp csrc/contrast_operators.cpp csrc/flow_arguments.cpp csrc/flow_operators.cpp
-    csrc/hfm_operators.cpp csrc/host_memory.cpp csrc/launch.cpp csrc/module.cpp
+    csrc/hfm_operators.cpp csrc/host_memory.cpp csrc/interrupts.cpp csrc/launch.cpp csrc/module.cpp
     csrc/motion_operators.cpp csrc/operator.cpp csrc/pair_arguments.cpp csrc/pair_operators.cpp
     csrc/registration.cpp csrc/rollout_operators.cpp csrc/row_operators.cpp)
   # Without OpenMP, at::parallel_for silently runs on one thread.

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "csrc/arguments.h"
+#include "csrc/interrupts.h"
 #include "kernels/backend.h"
 
 namespace lf {
@@ -37,6 +38,7 @@ class Launch final : public Context {
   void* allocate(std::size_t bytes) override;
   int threads() override;
   void parallel_for(int64_t count, Task task, const void* closure) override;
+  void check_interrupt() override { interrupts_.check(); }
   void* stream() override;
   void* blas_handle() override;
 
@@ -112,6 +114,7 @@ class Launch final : public Context {
   // A single value that can be read without waiting for a device.
   std::optional<double> host_value(std::size_t scalar) const;
 
+  Interrupts interrupts_;
   c10::OptionalDeviceGuard guard_;
   c10::SmallVector<at::Tensor, 8> kept_;
   c10::SmallVector<c10::DataPtr, 2> workspace_;

@@ -18,6 +18,8 @@ class Context {
   virtual void* allocate(std::size_t bytes) = 0;
   virtual int threads() = 0;
   virtual void parallel_for(int64_t count, Task task, const void* closure) = 0;
+  // Throws if the user has asked to stop. Long loops on the host call it, from any thread.
+  virtual void check_interrupt() {}
   virtual void* stream() = 0;       // cudaStream_t
   virtual void* blas_handle() = 0;  // cublasHandle_t, bound to stream()
 

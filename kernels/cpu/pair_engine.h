@@ -214,6 +214,7 @@ class PairEngine {
     for (tile.first_column = columns.begin; tile.first_column < columns.end;
          tile.first_column += tile.columns, tile.starts_rows = false) {
       tile.columns = least(Tile<T>::kWidth, columns.end - tile.first_column);
+      context_.check_interrupt();
       operands_.approach_columns(tile.batch, {tile.first_column, tile.first_column + tile.columns});
       if constexpr (!std::is_same_v<Job, HandedJob<T>>) load_products(tile);
       finish_tile(tile, job);

@@ -54,6 +54,7 @@ class Part final : public Context {
   void parallel_for(int64_t count, Task task, const void* closure) override {
     for (int64_t k = 0; k < count; ++k) task(closure, k);
   }
+  void check_interrupt() override { whole_.check_interrupt(); }
   void* stream() override { return nullptr; }
   void* blas_handle() override { return nullptr; }
 
