@@ -111,8 +111,12 @@ class InfoNce final : public Operator {
       return (smoothing - 1) * log_p.gather(-1, column).squeeze(-1) - smoothing * log_p.mean(-1);
     };
     at::Tensor loss = cross_entropy(logits);
-    if (arguments.setting(kSymmetric) != 0) loss = (loss + cross_entropy(logits.mT())) / 2;
-    loss = at::where(counted, loss, 0.0);
+    at::Tensor spoilt = spoilt_rows(arguments, 0);
+    if (arguments.setting(kSymmetric) != 0) {
+      loss = (loss + cross_entropy(logits.mT())) / 2;
+      spoilt = spoilt.any(-1, true);
+    }
+    loss = at::where(counted, spoil(loss, spoilt | spoilt_rows(arguments, 1).any(-1, true)), 0.0);
     if (reduction(arguments) == kNoReduction) return {loss};
     return {reduction(arguments) == kSum ? loss.sum() : loss.sum() / counted.sum()};
   }

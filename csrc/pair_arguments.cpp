@@ -48,11 +48,12 @@ at::Tensor half_squared_distances(const Both& vectors) {
   return sum - at::where(sum * 0x1p93 < width * width, sum.detach(), 0.0);
 }
 
-// The space components, on the hyperboloid of curvature 1.
+// The space components, on the hyperboloid of curvature 1. See `spoil`.
 Both unit_curvature_rows(const Arguments& arguments) {
   const at::Tensor scale = arguments.wide_scalar(0).sqrt();
-  return Both{arguments.tensor(0), arguments.tensor(1)}.map(
-      [&](const at::Tensor& rows) { return wide_space(rows, arguments.setting(0) == 0) * scale; });
+  return Both{arguments.tensor(0), arguments.tensor(1)}.map([&](const at::Tensor& rows) {
+    return wide_space(rows, arguments.setting(0) == 0).nan_to_num(0, 0, 0) * scale;
+  });
 }
 
 at::Tensor length(const at::Tensor& rows) {
@@ -76,6 +77,20 @@ c10::SymDimVector describe_rows(const Arguments& arguments) {
   }
   shape.push_back(arguments.tensor(0).sym_size(-2));
   return shape;
+}
+
+at::Tensor spoilt_rows(const Arguments& arguments, std::size_t side) {
+  return ~arguments.tensor(side).detach().slice(-1, arguments.setting(0) == 0).isfinite().all(-1);
+}
+
+at::Tensor spoilt_entries(const Arguments& arguments) {
+  return spoilt_rows(arguments, 0).unsqueeze(-1) | spoilt_rows(arguments, 1).unsqueeze(-2);
+}
+
+at::Tensor spoil(const at::Tensor& values, const at::Tensor& where) {
+  // These factors take any gradient but 0 to infinity. A factor of NaN would also spoil a 0.
+  const at::Tensor factor = where.to(at::kDouble) * 1e300 + 1;
+  return (values * factor * factor * factor) + at::where(where, NAN, 0.0);
 }
 
 // With a leading 1 on each row, cosh δ − 1 = ‖X‖‖Y‖ − X·Y.

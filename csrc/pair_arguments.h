@@ -19,6 +19,13 @@ at::Tensor composite_distances(const Arguments& arguments);
 // At each row of tensor `parents`, towards each row of the other.
 at::Tensor composite_angles(const Arguments& arguments, int parents);
 
+// Those three take an element that is not finite as 0, since its row's NaN would reach the other
+// side's gradient even from entries that nothing uses. `spoil` then makes results NaN `where` they
+// depend on such a row, and their gradients too, unless these are 0.
+at::Tensor spoilt_rows(const Arguments& arguments, std::size_t side);
+at::Tensor spoilt_entries(const Arguments& arguments);
+at::Tensor spoil(const at::Tensor& values, const at::Tensor& where);
+
 // Adds `rows` into a table of `count` rows at `indices`, in a fixed order.
 at::Tensor scatter_rows(const at::Tensor& rows, const at::Tensor& indices, int64_t count);
 

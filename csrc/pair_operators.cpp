@@ -39,13 +39,17 @@ class Pairwise final : public Operator {
   }
 
   Tensors composite(const Arguments& arguments) const override {
-    if (value_ == PairValue::kAngle) return {composite_angles(arguments, 0)};
-    if (value_ == PairValue::kScore) return {-composite_angles(arguments, 1).mT().contiguous()};
-    if (value_ == PairValue::kDistance) return {composite_distances(arguments)};
-    return {-(composite_gaps(arguments) + arguments.wide_scalar(0).reciprocal())};
+    return {spoil(composite_entries(arguments), spoilt_entries(arguments)).contiguous()};
   }
 
  private:
+  at::Tensor composite_entries(const Arguments& arguments) const {
+    if (value_ == PairValue::kAngle) return composite_angles(arguments, 0);
+    if (value_ == PairValue::kScore) return -composite_angles(arguments, 1).mT();
+    if (value_ == PairValue::kDistance) return composite_distances(arguments);
+    return -(composite_gaps(arguments) + arguments.wide_scalar(0).reciprocal());
+  }
+
   // oxy_angle_eval passes its y first, and errors use its names.
   static Signature signature_of(const char* name, PairValue value) {
     Signature out = pair_signature(name, 1);
@@ -107,7 +111,8 @@ class Select final : public Operator {
   }
 
   Tensors composite(const Arguments& arguments) const override {
-    const auto [values, indices] = composite_distances(arguments).sort(true, -1, largest_);
+    const auto [values, indices] =
+        spoil(composite_distances(arguments), spoilt_entries(arguments)).sort(true, -1, largest_);
     return {values.slice(-1, 0, arguments.setting(1)), indices.slice(-1, 0, arguments.setting(1))};
   }
 

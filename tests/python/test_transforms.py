@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lorentzflow as lf
-from op_table import ALL_OPS
+from op_table import ALL_OPS, Op
 from samples import gradients
 from transforms import TRANSFORMS
 
@@ -204,3 +204,32 @@ def test_a_torch_function_mode_sees_the_op():
     with Recorder():
         lf.dist0(x)
     assert seen == [torch.ops.lorentzflow.forward.default]
+
+
+NAN_ROW_LOSSES = {
+    "ignored": lambda x, y, k: lf.info_nce(
+        x, y, torch.tensor([2, -100, 0], device=x.device), curv=k, temperature=k
+    ),
+    "left out": lambda x, y, k: lf.info_nce(x, y, temperature=k, reduction="none")[::2].sum(),
+    "pairwise_dist": lambda x, y, k: lf.pairwise_dist(y, x, k)[:, ::2].sum(),
+    "nearest": lambda x, y, k: lf.nearest(y, x, 2, k).values.sum(),
+}
+
+
+@pytest.mark.parametrize("name", NAN_ROW_LOSSES)
+@pytest.mark.parametrize("way", ["func", "create_graph"])
+def test_a_nan_row_spoils_a_recorded_gradient_only_if_it_is_used(real_backend, name, way):
+    def gradients(loss, *inputs):
+        if way == "func":
+            return torch.func.grad(loss, (0, 1, 2))(*inputs)
+        leaves = [value.clone().requires_grad_() for value in inputs]
+        return torch.autograd.grad(loss(*leaves), leaves, create_graph=True)
+
+    x, y, curv = Op("pairwise_dist", "ppk").inputs((3,), 4, device=real_backend.device)
+    far, spoilt = x.clone(), x.clone()
+    far[1] *= 1000
+    spoilt[1, 2] = torch.nan
+    loss = NAN_ROW_LOSSES[name]
+    torch.testing.assert_close(gradients(loss, spoilt, y, curv), gradients(loss, far, y, curv))
+    used = gradients(lambda x, y, k: lf.info_nce(x, y, curv=k, temperature=0.5), spoilt, y, curv)
+    assert not any(gradient.isfinite().all() for gradient in used)
