@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 
 from lorentzflow._native import Scalar, call, constant, gradient_mask
 from lorentzflow._ranks import agree_on_counts, is_alone, own_rows_first
+from lorentzflow._shared_sides import one_sided
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 
@@ -29,19 +30,28 @@ def contrastive(
     if reduction not in _REDUCTIONS:
         raise ValueError(f"info_nce: reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
 
-    def local(rows: Tensor, columns: Tensor, both_ways: bool, how: str) -> Tensor:
+    ignored = -1 if target is None else ignore_index
+
+    def fused(
+        rows: Tensor, columns: Tensor, labels: Tensor | None, how: str, both_ways: bool = False
+    ) -> Tensor:
         return call(
-            "info_nce" if target is None else "info_nce with target",
-            (rows, columns) if target is None else (rows, columns, target),
+            "info_nce" if labels is None else "info_nce with target",
+            (rows, columns) if labels is None else (rows, columns, labels),
             (curv, temperature, constant(label_smoothing)),
             (
                 *layout,
                 int(both_ways),
                 _REDUCTIONS[how],
-                ignore_index,
+                ignored,
                 gradient_mask(rows, columns, curv, temperature),
             ),
         )[0]
+
+    def local(rows: Tensor, columns: Tensor, both_ways: bool, how: str) -> Tensor:
+        if both_ways:
+            return fused(rows, columns, target, how, both_ways)
+        return one_sided(fused, rows, columns, target, how, ignored)
 
     if group is None or is_alone(group):
         return local(x, y, symmetric, reduction)

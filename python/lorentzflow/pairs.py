@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from lorentzflow._contrastive import contrastive
 from lorentzflow._native import INTEGERS, WITH_TIME, Scalar, call, under_autocast
+from lorentzflow._shared_sides import pairwise
 
 
 class Nearest(NamedTuple):
@@ -20,7 +21,7 @@ class Nearest(NamedTuple):
 
 def pairwise_dist(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
     """All distances: ``(..., N, D+1), (..., M, D+1) -> (..., N, M)``."""
-    return call("pairwise_dist", (x, y), (curv,), WITH_TIME)[0]
+    return pairwise("pairwise_dist", x, y, curv, WITH_TIME)
 
 
 def nearest(x: Tensor, y: Tensor, k: int = 1, curv: Scalar = 1.0) -> Nearest:

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from lorentzflow._contrastive import contrastive
 from lorentzflow._native import SPACE_ONLY, Scalar, call
+from lorentzflow._shared_sides import pairwise
 
 __all__ = [
     "contrastive_loss",
@@ -35,7 +36,7 @@ def _pairwise(op: str, x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
         return _pairwise(op, x, y[None], curv).squeeze(-1)
     if isinstance(x, Tensor) and x.dim() == 1:
         return _pairwise(op, x[None], y, curv).squeeze(-2)
-    return call(op, (x, y), (curv,), SPACE_ONLY)[0]
+    return pairwise(op, x, y, curv, SPACE_ONLY)
 
 
 def pairwise_inner(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
@@ -84,7 +85,7 @@ def oxy_angle_eval(x: Tensor, y: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) 
             f"oxy_angle_eval: x and y must have shape (..., rows, D), got {tuple(x.shape)} and "
             f"{tuple(y.shape)}"
         )
-    return call("pairwise_score", (y, x), (curv,), SPACE_ONLY)[0]
+    return pairwise("pairwise_score", y, x, curv, SPACE_ONLY)
 
 
 def contrastive_loss(
