@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import random
 import re
 import sys
@@ -20,8 +21,9 @@ import lorentzflow as lf
 from benchmarks import fixed, memory, report, sweep
 from benchmarks.cells import Cell
 from benchmarks.contests import contest
-from benchmarks.harness import hardware, measure
+from benchmarks.harness import hardware, keep_pages, measure
 from benchmarks.report import Record
+from lorentzflow import _C
 
 FIXED_SECONDS, SWEEP_SECONDS = 0.7, 0.3
 
@@ -30,6 +32,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--isa", choices=_C.cpu_levels(), help="holds every contender to this SIMD level")
     add("--part", choices=("fixed", "sweep"), help="by default, both")
     add("--only", default="", help="a regular expression for 'work size'")
     add("--headline", action="store_true", help="only the main fixed cases")
@@ -64,6 +67,7 @@ def cells(options: argparse.Namespace) -> Iterator[tuple[Cell, dict[str, Any]]]:
 
 def run(options: argparse.Namespace) -> Record:
     device, start = torch.device(options.device), time.monotonic()
+    keep_pages()
     record: Record = {
         "hardware": hardware(device),
         "torch": torch.__version__,
@@ -129,8 +133,22 @@ def save(record: Record, folder: Path | None) -> None:
         (folder / "benchmarks.md").write_text(report.markdown(record), encoding="utf-8")
 
 
+def hold_to(isa: str) -> None:
+    """PyTorch and MKL read their level at start-up, so the process may have to start again."""
+    wanted = {
+        "ATEN_CPU_CAPABILITY": "default" if isa == "baseline" else isa,
+        "MKL_ENABLE_INSTRUCTIONS": "SSE4_2" if isa == "baseline" else isa.upper(),
+        "ONEDNN_MAX_CPU_ISA": {"baseline": "SSE41", "avx2": "AVX2"}.get(isa, "ALL"),
+    }
+    if not wanted.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | wanted)
+    _C.set_cpu_backend(_C.cpu_levels()[isa])
+
+
 def main() -> int:
     options = parse()
+    if options.isa:
+        hold_to(options.isa)
     # Noise from inside Inductor.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
     record = load(options.load) if options.load else run(options)

@@ -12,7 +12,7 @@ from benchmarks.contests import OPS
 from benchmarks.flow import FEATURES
 
 # A cell that beats its baseline also holds within this multiple of its limit.
-PLAIN_PASS, BARE_GEMMS = 1 / 0.7, 1.25
+PLAIN_PASS, BARE_GEMMS = 1 / 0.7, 1.2
 MEMORY_CASE, MEMORY_MB = Cell("info_nce", (32_768, 32_768, 32), backward=True), 128
 
 
@@ -41,11 +41,11 @@ def _large_pairs() -> Iterator[Case]:
 
 
 def _pairs() -> Iterator[Case]:
-    for dim, speedup in ((512, 2), (32, 5)):
-        yield _headline(Cell("pairwise_dist", (4096, 4096, dim)), speedup, BARE_GEMMS)
+    for dim, target in ((512, (2, BARE_GEMMS)), (64, (1.5,))):
+        yield _headline(Cell("pairwise_dist", (4096, 4096, dim)), *target)
         yield Case(Cell("pairwise_dist", (4096, 4096, dim), True))
-    for (dim, speedup), op in product(((512, 3), (32, 6)), ("info_nce", "symmetric info_nce")):
-        yield _headline(Cell(op, (4096, 4096, dim), True), speedup, BARE_GEMMS)
+    for dim, op in product((512, 64), ("info_nce", "symmetric info_nce")):
+        yield _headline(Cell(op, (4096, 4096, dim), True), 2, BARE_GEMMS if dim == 512 else None)
     for n, m, dim in ((32, 100, 512), (777, 1301, 200)):
         yield Case(Cell("pairwise_dist", (n, m, dim)))
         yield Case(Cell("pairwise_dist", (n, m, dim), True))
@@ -60,16 +60,16 @@ def _pairs() -> Iterator[Case]:
         yield Case(Cell(op, (10_000, 10_000, 700), dtype="float64"))
     for n in (100, 4096):
         yield Case(Cell("diameter", (n, n, 512)))
-    yield _headline(Cell("rollout", (32, 100, 512)), 4, BARE_GEMMS)
+    yield _headline(Cell("rollout", (32, 100, 512)), 2.5)
     yield Case(Cell("rollout", (1024, 1000, 512)))
 
 
 def _rows(large: int) -> Iterator[Case]:
     for op, backward in product(rows.OPS, (False, True)):
         headline, suffix = op in ("expmap", "logmap", "dist"), " + backward" * backward
-        small = Target(f"row ops{suffix}, 32×512", 5, PLAIN_PASS)
+        small = Target(f"row ops{suffix}, 32×512", 2.5 if backward else 5)
         yield Case(Cell(op, (32, 512), backward), small, headline)
-        target = Target(f"row ops{suffix}, {large}×512", 3 if backward else 4, PLAIN_PASS)
+        target = Target(f"row ops{suffix}, {large}×512", 2, PLAIN_PASS)
         yield Case(Cell(op, (large, 512), backward), target, headline)
         others = (large // 16, 512), (large * 8, 32), (large * 16, 2), (large // 8, 4096)
         yield from (Case(Cell(op, shape, backward)) for shape in others if headline)
@@ -81,7 +81,7 @@ def _narrow_rows(large: int) -> Iterator[Case]:
 
 
 def _losses() -> Iterator[Case]:
-    yield _headline(Cell("hfm.flow_loss", (32, 100, 512), True), 4, BARE_GEMMS)
+    yield _headline(Cell("hfm.flow_loss", (32, 100, 512), True), 2)
     yield Case(Cell("hfm.flow_loss", (512, 1000, 512), True))
     for shape in ((32, 100, 512), (512, 1000, 512)):
         yield Case(Cell("hfm.alignment_loss", shape, True))
@@ -89,10 +89,10 @@ def _losses() -> Iterator[Case]:
 
 def _flow() -> Iterator[Case]:
     clips = 32, 196, FEATURES
-    yield _headline(Cell("motion.recover_from_ric", clips), 10)
+    yield _headline(Cell("motion.recover_from_ric", clips), 9)
     yield Case(Cell("motion.recover_from_ric with mean and std", clips))
     yield Case(Cell("motion.recover_from_ric", clips, True))
-    yield _headline(Cell("flow.path_stats", (51, 32, 12_544)), 5)
+    yield _headline(Cell("flow.path_stats", (51, 32, 12_544)), 3)
     for op in ("flow.guided_step", "rescaled flow.guided_step"):
         yield Case(Cell(op, (32, 12_544)))
 

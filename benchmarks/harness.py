@@ -1,5 +1,6 @@
 """Interleaved timing: every contender runs in every round, so drift hits all alike."""
 
+import ctypes
 import platform
 import re
 import statistics
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import lorentzflow as lf
+
 Run = Callable[[], object]
 OURS = "lorentzflow"
 LIMIT = "limit"
@@ -19,12 +22,20 @@ LIMIT = "limit"
 Contest = dict[str, Run]
 
 
+def keep_pages() -> None:
+    """Tells glibc to keep freed memory, or large cases would measure page faults."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+
+
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+    name = model[1] if model else platform.machine()
+    return f"{name} at {lf.build_info()['cpu_isa']}, {torch.get_num_threads()} threads"
 
 
 class Report:
