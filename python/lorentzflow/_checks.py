@@ -23,6 +23,11 @@ def require_choice(op: str, name: str, value: str, choices: Collection[str]) -> 
         raise ValueError(f"{op}: {name} must be one of {list(choices)}, got {value!r}")
 
 
+def require_cond(op: str, cond: object) -> None:
+    if isinstance(cond, Tensor):
+        raise TypeError(f"{op}: cond must be a tuple of the field's extra arguments: cond=(c,)")
+
+
 def require_batch(op: str, name: str, value: object) -> None:
     if not (isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 0):
         raise TypeError(

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
 from lorentzflow._checks import described
+from lorentzflow._closures import deep_copy, held_by
 
 State = TypeVar("State")
 Result = TypeVar("Result")
+_Kinds = list[tuple[tuple[int, ...], torch.dtype, str]]
 
 
 def without_gradients() -> torch.set_grad_enabled:
@@ -76,42 +78,73 @@ def _own_cublas_workspace() -> Iterator[None]:
 
 
 class Replay(Generic[Result]):
-    """``function`` for tensors shaped like ``examples``: one CUDA graph; off a GPU, calls."""
+    """``function`` for tensors shaped like ``examples``: one CUDA graph; off a GPU, calls.
+
+    A graph holds addresses. So a copy captures its own at its first call, and the graph is captured
+    again when the modules of ``function`` have moved their weights or changed their mode.
+    """
 
     def __init__(self, function: Callable[..., Result], *examples: Tensor) -> None:
         self._function = function
-        self._kinds = _kinds(examples)
+        self._records = torch.is_grad_enabled()
+        self._autocast = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        self._kinds: _Kinds | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
+        self._capture(examples)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {name: getattr(self, name) for name in ("_function", "_records", "_autocast")}
+        return kept | {"_kinds": None, "_graph": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Replay[Result]":
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(self.__getstate__(), _function=deep_copy(self._function, memo))
+        return copied
+
+    def _capture(self, examples: Sequence[Tensor]) -> None:
+        kinds = _kinds(examples)
         device = examples[0].device
         if any(example.device != device for example in examples):
-            raise ValueError(f"a graph sees only the tensors on one device, got {self._kinds}")
-        if device.type != "cuda":
-            return
-        records, casts = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+            raise ValueError(f"a graph sees only the tensors on one device, got {kinds}")
+        if device.type == "cuda":
+            self._graph = self._captured_graph(examples)
+            roots = [held for held in held_by(self._function) if isinstance(held, nn.Module)]
+            self._modules = [module for root in roots for module in root.modules()]
+            self._addresses = _addresses(self._modules)
+        self._kinds = kinds
+
+    def _captured_graph(self, examples: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
+        function, (casts, dtype) = self._function, self._autocast
         with (
-            torch.cuda.device(device),
+            torch.cuda.device(examples[0].device),
             # A replay outside inference mode could not write to tensors made inside it.
             torch.inference_mode(False),
-            torch.set_grad_enabled(records),
+            torch.set_grad_enabled(self._records),
             # A cached cast would be left out of the graph, and freed when autocast ends.
-            torch.autocast("cuda", enabled=casts, cache_enabled=False),
+            torch.autocast("cuda", dtype, enabled=casts, cache_enabled=False),
         ):
-            self._inputs = [example.detach().clone() for example in examples]
+            inputs = [example.detach().clone() for example in examples]
             # Libraries set themselves up on first use, which a capture would not allow.
             side = torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                function(*self._inputs)
+                function(*inputs)
             torch.cuda.current_stream().wait_stream(side)
-            self._graph = torch.cuda.CUDAGraph()
+            graph = torch.cuda.CUDAGraph()
             # In the default mode, a data loader's thread that pins memory would end the capture.
-            capture = torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local")
+            capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
             with _own_cublas_workspace(), capture:
-                self._outputs = function(*self._inputs)
+                outputs = function(*inputs)
+        self._inputs, self._outputs = inputs, outputs
+        return graph
 
     def __call__(self, *tensors: Tensor) -> Result:
+        if self._kinds is None:
+            self._capture(tensors)
         if (given := _kinds(tensors)) != self._kinds:
             raise ValueError(f"the graph was captured for tensors {self._kinds}, got {given}")
+        if self._graph is not None and _addresses(self._modules) != self._addresses:
+            self._capture(tensors)
         if self._graph is None:
             return self._function(*tensors)
         with torch.no_grad(), torch.cuda.device(tensors[0].device):
@@ -123,7 +156,19 @@ class Replay(Generic[Result]):
         return outputs
 
 
-def _kinds(tensors: Sequence[Tensor]) -> list[tuple[tuple[int, ...], torch.dtype, str]]:
+def _addresses(modules: Sequence[nn.Module]) -> list[int]:
+    """Read at every replay, for which ``parameters()`` is too slow."""
+    found: list[int] = []
+    for module in modules:
+        found.append(module.training)
+        found.extend(map(id, module._modules.values()))
+        for weight in (*module._parameters.values(), *module._buffers.values()):
+            if weight is not None and torch._C._has_storage(weight):
+                found.append(weight.data_ptr())
+    return found
+
+
+def _kinds(tensors: Sequence[Tensor]) -> _Kinds:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"a graph's inputs must be tensors, got {described(tensor)}")

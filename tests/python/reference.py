@@ -234,13 +234,13 @@ def rollout(field, x0, prototypes, *, steps=10, step=None, curv=1.0, radius=None
     """One row at a time. Returns (state, prediction, steps, scores, diverged)."""
     step = 1 / steps if step is None else step
     if radius is None:
-        radius = 0.5 * math.log10(len(prototypes)) * diameter(prototypes, curv)
+        radius = 0.5 * min(math.log10(len(prototypes)), 1) * diameter(prototypes, curv)
     rows = []
     for x in project(x0, curv):
         distances = dist(x, prototypes, curv)
         scores, moves, diverged = distances, 0, False
         while moves < steps and distances.min() > radius:
-            t = torch.tensor([[moves * step]], dtype=torch.float32)
+            t = torch.tensor([[moves * step]], dtype=torch.promote_types(x0.dtype, torch.float32))
             proposal = euler_step(x, field(x[None].to(x0.dtype), t)[0], step, curv)
             if diverged := not proposal.isfinite().all():
                 break

@@ -1,9 +1,11 @@
 import copy
+import functools
 import math
 
 import pytest
 import torch
 import torchdiffeq
+from torch.optim.swa_utils import AveragedModel
 
 from lorentzflow import flow
 from samples import assert_relative, assert_within
@@ -120,6 +122,65 @@ def test_each_sample_keeps_the_state_at_which_it_stops(backend):
 
 def test_the_loop_ends_once_all_have_stopped():
     assert len(times_seen(steps=100, stop=lambda z, t: t > 0.025)) == 4
+
+
+def test_steps_that_are_never_taken_cost_nothing():
+    found = flow.sample(unit, torch.zeros(1, 1), steps=2**40, stop=lambda z, t: t >= 2.0**-38)
+    assert (found.steps.item(), found.state.item()) == (4, 2.0**-38)
+
+
+def test_a_callback_sees_a_stopped_sample_stay(backend):
+    z0, tracker, seen = backend.put(torch.tensor([[0.9], [-5.0]])), flow.PathTracker(), []
+
+    def callback(z, t):
+        tracker.update(z)
+        seen.append(z.clone())
+
+    options = {"steps": 16, "stop": lambda z, t: z[:, 0] >= 1, "record": True}
+    found = flow.sample(lambda z, t: 2 * t[:, None] + 1 + 0 * z, z0, callback=callback, **options)
+    assert found.steps.tolist() == [2, 16]
+    assert torch.equal(torch.stack(seen), found.trajectory)
+    assert_within(tracker.result().arc_to_chord.cpu() - 1, 1e-6)
+
+
+@pytest.mark.parametrize("callback", [lambda z, t: z + 1, lambda z, t: z.add_(1)])
+def test_a_callback_cannot_move_a_stopped_sample(callback):
+    z0 = torch.tensor([[0.0], [-9.0]])
+    found = flow.sample(unit, z0, steps=4, callback=callback, stop=lambda z, t: z[:, 0] > 2)
+    assert found.state.flatten().tolist() == [2.25, -3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": 1},
+        {"steps": 7, "schedule": "cosine"},
+        {"timesteps": [0, 0.5, 1, 1]},
+        {"steps": 4, "guidance": 3.0, "rescale": 0.5},
+    ],
+)
+@pytest.mark.parametrize("enable_grad", [False, True])
+def test_heun_reaches_the_goal_of_a_field_with_no_value_at_the_end(backend, options, enable_grad):
+    z0, goal = (backend.put(torch.randn(3, 5)).requires_grad_() for _ in range(2))
+
+    def field(z, t):
+        return (goal - z) / (1 - t[:, None])
+
+    found = flow.sample(field, z0, method="heun", uncond=field, enable_grad=enable_grad, **options)
+    torch.testing.assert_close(found.state, goal)
+    if enable_grad:
+        found.state.sum().backward()
+        torch.testing.assert_close(goal.grad, torch.ones_like(goal))
+        torch.testing.assert_close(z0.grad, torch.zeros_like(z0))
+
+
+@pytest.mark.parametrize("enable_grad", [False, True])
+def test_heun_still_corrects_the_samples_that_have_a_value_at_the_end(enable_grad):
+    def field(z, t):
+        return torch.stack([1 / (1 - t[0]), 2 * t[1]])[:, None]
+
+    found = flow.sample(field, torch.zeros(2, 1), steps=1, method="heun", enable_grad=enable_grad)
+    assert found.state.flatten().tolist() == [1, 1]
 
 
 def test_gradients_are_recorded_only_on_request():
@@ -258,6 +319,46 @@ def test_finite_and_exact_gains_agree_through_the_kinematic_map():
     assert_relative(finite, exact, 1e-3)
     with pytest.raises(TypeError, match="bfloat16"):
         flow.output_gain(torch.sin, z.bfloat16())
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, student):
+        super().__init__()
+        self.student = student
+
+    def forward(self, z, t):
+        return self.student(z, t)
+
+    def unrelated(self, z, t):
+        return -z
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        AveragedModel,
+        lambda student: torch.compile(AveragedModel(student), backend="eager"),
+        Holder,
+        lambda student: torch.compile(Holder(student), backend="eager", fullgraph=True),
+        functools.partial,
+        lambda student: student.forward,
+        lambda student: lambda z, t: student(z, t),
+    ],
+)
+def test_a_wrapped_student_is_not_guided_twice(wrap):
+    field, noise = wrap(flow.Student(swirl, 2.5)), torch.randn(2, 4)
+    wanted = flow.sample(swirl, noise, steps=2).state
+    torch.testing.assert_close(flow.sample(field, noise, steps=2).state, wanted)
+    with pytest.raises(ValueError, match=r"drawn at guidance 2\.5.*twice"):
+        flow.sample(field, noise, steps=2, guidance=2.0, uncond=drag)
+    assert flow.reflow_pairs(field, noise, steps=1).guidance == 2.5
+
+
+def test_a_student_that_is_not_called_does_not_forbid_guidance():
+    holder, noise = Holder(flow.Student(lambda z, t: -z, 2.5)), torch.randn(2, 4)
+    options = {"steps": 2, "guidance": 2.0, "uncond": drag}
+    found = flow.sample(holder.unrelated, noise, **options).state
+    assert torch.equal(found, flow.sample(holder.student.field, noise, **options).state)
 
 
 def test_a_reflow_student_is_not_guided_twice():

@@ -14,6 +14,7 @@ import torch
 import lorentzflow
 from lorentzflow import flow, motion
 from lorentzflow.motion import correlation
+from lorentzflow.motion._batch import Batch
 
 COUNT, FRAMES, JOINTS, FEATURES = 40, 8, 3, 10
 SETTINGS = motion.StudySettings(
@@ -167,6 +168,52 @@ def test_r_precision_ranks_within_pools():
     motions = torch.tensor([0, 3, 2, math.nan, 4, 5, 6, 0, 99])[:, None]
     found = [motion.r_precision(motions, texts, top=top, pool=4) for top in (1, 3)]
     assert found == [5 / 8, 6 / 8]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_r_precision_is_chance_when_captions_embed_alike(real_backend, dtype):
+    motions = real_backend.put(torch.randn(64, 16).to(dtype))
+    assert motion.r_precision(motions, motions[:1].expand(64, -1)) == 3 / 32
+    assert motion.r_precision(motions, motions.float()) == 1
+    fours = motions[:16].repeat_interleave(4, 0)
+    assert motion.r_precision(fours, fours) == 3 / 4
+
+
+def reusing(function):
+    buffers = {}
+
+    def call(*arguments):
+        result = function(*arguments)
+        return buffers.setdefault(result.shape, torch.empty_like(result)).copy_(result)
+
+    return call
+
+
+def test_the_study_is_the_same_when_every_model_reuses_its_buffer(clips):
+    settings = replace(SETTINGS, replications=1, batch_size=16, compare_schedules=False)
+
+    def study(wrap):
+        model = replace(MODELS["latent"], field=wrap(field), decoder=wrap(decoder))
+        evaluator, plain = MeanPose(clips.features), MeanPose(clips.features)
+        evaluator.embed_motion = wrap(plain.embed_motion)
+        evaluator.embed_text = wrap(plain.embed_text)
+        return motion.run_study({"latent": model}, clips, settings, evaluator=evaluator)
+
+    assert study(reusing) == study(lambda function: function)
+
+
+def test_the_gain_of_a_half_decoder_is_not_rounding_noise(clips):
+    head = torch.nn.Linear(FEATURES // 2, FEATURES).bfloat16()
+
+    def gain(head, exact):
+        model = replace(MODELS["latent"], decoder=lambda z: head(z.repeat_interleave(2, 1)) / 8)
+        settings = replace(SETTINGS, exact_gain=exact)
+        batch = Batch(model, clips, settings, torch.arange(8), settings.generator(0, 0))
+        with torch.no_grad():
+            return batch.reference(1.0, True).gains[0]
+
+    half = gain(head, False)
+    torch.testing.assert_close(half, gain(head.float(), True), rtol=0.02, atol=0)
 
 
 def test_the_ops_need_torch_alone_and_the_study_names_its_extra():

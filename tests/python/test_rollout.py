@@ -5,7 +5,7 @@ import torch
 
 import lorentzflow as lf
 import reference as ref
-from samples import assert_relative, assert_within, points
+from samples import assert_relative, assert_within, directions, points
 
 
 def problem(device="cpu", rows=21, classes=7, dim=9, dtype=torch.float32):
@@ -46,8 +46,9 @@ def test_large_problems_use_the_pair_engine(backend):
     assert_same(found, ref.rollout(inwards, x0, prototypes, steps=1, radius=2.0, curv=0.8))
 
 
-def test_the_field_gets_float32_times_and_cond(backend):
-    x0, prototypes = problem(backend.device, dtype=torch.float64)
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
+def test_the_field_gets_its_times_and_cond(backend, wide):
+    x0, prototypes = problem(backend.device, dtype=wide)
     calls = []
 
     def field(x, t, label):
@@ -55,9 +56,10 @@ def test_the_field_gets_float32_times_and_cond(backend):
         return torch.zeros_like(x, requires_grad=True)
 
     result = lf.rollout(field, x0.requires_grad_(), prototypes, steps=4, radius=0, cond=("a",))
-    assert [(dtype, label) for dtype, _, label in calls] == [(torch.float64, "a")] * 4
+    assert [(dtype, label) for dtype, _, label in calls] == [(wide, "a")] * 4
     for move, (_, t, _) in enumerate(calls):
-        assert torch.equal(t.cpu(), torch.full((len(x0), 1), move / 4, dtype=torch.float32))
+        assert t.dtype == wide
+        assert torch.equal(t.cpu(), torch.full((len(x0), 1), move / 4, dtype=wide))
     assert not result.state.requires_grad
 
 
@@ -95,6 +97,66 @@ def test_compact_calls_the_field_on_live_rows(backend):
     sizes.clear()
     assert_same(lf.rollout(field, x0, prototypes, curv=0.8, cond=cond, compact=True), whole, 1e-5)
     assert sum(sizes) == whole.steps.sum()
+
+
+@pytest.mark.parametrize("entries", [4, 20, 22])
+@pytest.mark.parametrize("radius", [0.0, 99.0])
+def test_compact_takes_no_shared_table_as_cond_whatever_its_length(entries, radius):
+    x0, prototypes = problem()
+    cond = (torch.ones(len(x0), 1), torch.ones(entries))
+    with pytest.raises(ValueError, match=r"cond\[1\] must have leading shape \[21\].*bind"):
+        lf.rollout(pytest.fail, x0, prototypes, radius=radius, cond=cond, compact=True)
+
+
+def test_compact_leaves_bound_and_broadcast_tensors_whole(backend):
+    x0, prototypes = problem(backend.device)
+    table, scale = torch.rand(len(x0), device=x0.device), torch.ones(1, 9, device=x0.device)
+
+    def field(x, t, scale):
+        return inwards(x, t, 2 * table.mean() * scale)
+
+    options = {"curv": 0.8, "cond": (scale,)}
+    whole = lf.rollout(field, x0, prototypes, **options)
+    assert len(whole.steps.unique()) > 2
+    assert_same(lf.rollout(field, x0, prototypes, compact=True, **options), whole, 1e-5)
+
+
+@pytest.mark.parametrize("classes", [10, 100, 1000])
+def test_a_perfect_field_classifies_at_the_default_radius(real_backend, classes):
+    prototypes, x0 = (
+        real_backend.put(lf.expmap0(directions(rows, 512).float())) for rows in (classes, 200)
+    )
+    labels = real_backend.put(torch.randint(classes, (200,)))
+
+    def field(x, t):
+        return lf.logmap(x, prototypes[labels]) / (1 - t)
+
+    found = lf.rollout(field, x0, prototypes)
+    assert found.steps.all()
+    assert torch.equal(found.prediction, labels)
+
+
+@pytest.mark.parametrize(
+    ("classes", "radius", "factor"),
+    [(7, None, 0.5 * math.log10(7)), (20, None, 0.5), (20, "paper", 0.5 * math.log10(20))],
+)
+def test_the_default_radius_and_the_papers(classes, radius, factor):
+    x0, prototypes = problem(classes=classes)
+    wanted = factor * ref.diameter(prototypes, 0.8)
+    found = lf.rollout(inwards, x0, prototypes, curv=0.8, radius=radius)
+    assert_same(found, ref.rollout(inwards, x0, prototypes, curv=0.8, radius=wanted))
+    with pytest.raises(ValueError, match="or 'paper', got 'wide'"):
+        lf.rollout(inwards, x0, prototypes, radius="wide")
+
+
+def test_steps_that_are_never_taken_cost_nothing():
+    x0, prototypes = problem()
+    options = {"step": 0.002, "radius": 2.0, "curv": 0.8}
+    found = lf.rollout(inwards, x0, prototypes, steps=2**40, **options)
+    assert found.steps.max() > 128
+    row = found.steps.argmax(keepdim=True)
+    wanted = ref.rollout(inwards, x0[row], prototypes, steps=2**40, **options)
+    assert_same(lf.Rollout(*(part[row] for part in found)), wanted)
 
 
 def test_the_batch_ends_once_every_row_has_stopped():

@@ -1,6 +1,9 @@
 """Classifier-free guidance: the fused Euler step, and fields that have it built in."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,6 +57,15 @@ def _per_sample(name: str, value: Scalar) -> Scalar:
     return value if len(shape) == 2 else value.reshape(shape[0], 1)
 
 
+class _Watch(threading.local):
+    def __init__(self) -> None:
+        self.on = False
+        self.guidance = 1.0
+
+
+_watch = _Watch()
+
+
 class Student(nn.Module):
     """A field trained on samples drawn with ``guidance``, which :func:`sample` won't guide again.
 
@@ -66,6 +78,8 @@ class Student(nn.Module):
         self.guidance = float(guidance)
 
     def forward(self, z: Tensor, t: Tensor, *cond: Any) -> Tensor:
+        if self.guidance != 1 and _watch.on:
+            _watch.guidance = self.guidance
         return self.field(z, t, *cond)
 
     def get_extra_state(self) -> float:
@@ -79,5 +93,27 @@ class Student(nn.Module):
 
 
 def built_in_guidance(field: object) -> float:
-    field = getattr(field, "_orig_mod", field)  # under torch.compile's wrapper
-    return field.guidance if isinstance(field, Student) else 1.0
+    """That of a :class:`Student`, bare or under PyTorch's wrappers; else 1."""
+    if isinstance(field, Student):
+        return field.guidance
+    if isinstance(field, partial):
+        return built_in_guidance(field.func)
+    if isinstance(field, nn.Module):
+        # torch.compile's name for what it wraps; then AveragedModel's, DDP's and DataParallel's.
+        for name in ("_orig_mod", "module"):
+            if name in field._modules:
+                return built_in_guidance(field._modules[name])
+    return 1.0
+
+
+@contextmanager
+def students_called() -> Iterator[Callable[[], float]]:
+    """Yields a function for the guidance of a :class:`Student` called so far, through anything."""
+    on, before = _watch.on, _watch.guidance
+    _watch.on, _watch.guidance = True, 1.0
+    try:
+        yield lambda: _watch.guidance
+    finally:
+        _watch.on = on
+        if not on or _watch.guidance == 1:
+            _watch.guidance = before

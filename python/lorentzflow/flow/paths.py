@@ -73,12 +73,20 @@ class PathTracker:
         self._lengths, self._norm = lengths, norm
         self._held: tuple[Tensor, Tensor, Tensor] | None = None  # first, second to last, last
         self._steps: list[Tensor] = []
+        self._began_in_graph = False
 
     def update(self, state: Tensor, t: Tensor | None = None) -> None:
         """Adds a state of shape ``(B, ...)``. ``t`` is ignored, so this can be a callback."""
         require_batch("PathTracker", "state", state)
+        in_graph = state.is_cuda and not is_compiling() and torch.cuda.is_current_stream_capturing()
+        if in_graph and self._held is not None and not self._began_in_graph:
+            raise ValueError(
+                "PathTracker: a CUDA graph's replay would not update it; record the trajectory, "
+                "and give that to path_stats"
+            )
         state = _held_copy(state.detach(), self._lengths)
         if self._held is None:
+            self._began_in_graph = in_graph
             self._lengths = as_lengths(self._lengths, state)
             self._held = (state, state, state)
             return

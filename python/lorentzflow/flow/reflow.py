@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorentzflow._checks import described, require_batch, require_count
-from lorentzflow.flow.guidance import Student, built_in_guidance
+from lorentzflow._checks import described, require_batch, require_cond, require_count
+from lorentzflow.flow.guidance import Student, built_in_guidance, students_called
 from lorentzflow.flow.sampling import Field, sample
 
 
@@ -38,6 +38,7 @@ def reflow_pairs(
     """
     require_batch("reflow_pairs", "noise", noise)
     require_count("reflow_pairs", "batch_size", batch_size)
+    require_cond("reflow_pairs", cond)
     for index, extra in enumerate(cond):
         if not isinstance(extra, Tensor) or extra.shape[:1] != noise.shape[:1]:
             raise ValueError(
@@ -45,8 +46,11 @@ def reflow_pairs(
                 f"noises, got {described(extra)}"
             )
     batches = zip(*(tensor.split(batch_size) for tensor in (noise, *cond)), strict=True)
-    samples = [
-        sample(field, z0, guidance=guidance, cond=extra, **options).state for z0, *extra in batches
-    ]
-    # At most one of the two factors is not 1: `sample` refuses to guide twice.
-    return ReflowPairs(noise, torch.cat(samples), float(guidance) * built_in_guidance(field))
+    with students_called() as called:
+        samples = [
+            sample(field, z0, guidance=guidance, cond=extra, **options).state
+            for z0, *extra in batches
+        ]
+        built_in = called() if built_in_guidance(field) == 1 else built_in_guidance(field)
+    # `sample` refuses to guide twice, so the samples contain one or the other.
+    return ReflowPairs(noise, torch.cat(samples), built_in if guidance == 1 else float(guidance))

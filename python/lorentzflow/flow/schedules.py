@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,12 +20,26 @@ _SHAPES: dict[str, Callable[[float], float]] = {
 SCHEDULES = tuple(_SHAPES)
 
 
-def scheduled(op: str, steps: int, schedule: str, start: float = 0, end: float = 1) -> list[float]:
+class Times(NamedTuple):
+    """A grid of ``steps + 1`` times, of which none need be stored."""
+
+    steps: int
+    at: Callable[[int], float]
+
+
+def lazy_schedule(op: str, steps: int, schedule: str, start: float = 0, end: float = 1) -> Times:
     """Each time comes from its own index, so no error adds up and the ends are exact."""
     require_count(op, "steps", steps)
     require_choice(op, "schedule", schedule, SCHEDULES)
     shape = _SHAPES[schedule]
-    return [float(start + (end - start) * shape(k / steps)) for k in range(steps)] + [float(end)]
+    return Times(
+        steps, lambda k: float(end if k == steps else start + (end - start) * shape(k / steps))
+    )
+
+
+def scheduled(op: str, steps: int, schedule: str, start: float = 0, end: float = 1) -> list[float]:
+    time = lazy_schedule(op, steps, schedule, start, end).at
+    return [time(k) for k in range(steps + 1)]
 
 
 def checked_grid(op: str, name: str, grid: Grid) -> list[float]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lorentzflow._checks import require_batch, require_count
+from lorentzflow._fields import FieldCaller
 from lorentzflow._native import Scalar
 from lorentzflow.flow.paths import Lengths, distance
 
@@ -42,17 +43,23 @@ def output_gain(
             f"output_gain: z has dtype {z.dtype}, which rounds a probe away; "
             "use float32 or exact=True"
         )
-    base = output_map(z)
+    mapped = FieldCaller("output_gain", "output_map", output_map)
+    base = mapped(z).clone()  # the map may return one buffer every time
+    if base.dtype.itemsize < 4 and not exact:
+        raise TypeError(
+            f"output_gain: output_map returns dtype {base.dtype}, which rounds a probe away; "
+            "use float32 or exact=True"
+        )
     device = z.device if generator is None else generator.device
     gains = []
     for _ in range(probes):
         v = torch.randn(z.shape, dtype=z.dtype, device=device, generator=generator).to(z.device)
         v /= distance(v, torch.zeros_like(v)).view(-1, *[1] * (z.dim() - 1))
         if exact:
-            change = torch.func.jvp(output_map, (z,), (v,))[1]
+            change = torch.func.jvp(mapped, (z,), (v,))[1]
             gains.append(distance(change, torch.zeros_like(change), lengths, norm=norm))
         else:
-            gains.append(distance(output_map(z + eps * v), base, lengths, norm=norm) / eps)
+            gains.append(distance(mapped(z + eps * v), base, lengths, norm=norm) / eps)
     return torch.stack(gains).mean(0)
 
 

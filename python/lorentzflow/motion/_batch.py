@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorentzflow import flow
+from lorentzflow._fields import FieldCaller
 from lorentzflow.motion.kinematics import recover_from_ric
 from lorentzflow.motion.protocol import ClipSet, FlowModel, StudySettings
 
@@ -37,9 +38,16 @@ class Batch:
         self._cond = [extra[indices].to(device) for extra in clips.cond]
         self._noise = torch.randn(len(indices), *model.shape, generator=generator).to(device)
         self._probe_state = generator.get_state()
+        decoder = model.decoder
+        self._decoder = None if decoder is None else FieldCaller("run_study", "decoder", decoder)
+        self._decodes_to_half = False
 
     def features(self, z: Tensor) -> Tensor:
-        return z if self._model.decoder is None else self._model.decoder(z)
+        if self._decoder is None:
+            return z
+        features = self._decoder(z)
+        self._decodes_to_half = features.itemsize < 4
+        return features.float() if self._decodes_to_half else features
 
     def joints(self, features: Tensor) -> Tensor:
         clips = self._clips
@@ -65,7 +73,8 @@ class Batch:
             z,
             probes=self._settings.probes,
             eps=self._settings.eps,
-            exact=self._settings.exact_gain,
+            # A half type would round a finite probe away.
+            exact=self._settings.exact_gain or self._decodes_to_half,
             lengths=self.lengths,
             norm="rms",
             generator=torch.Generator().set_state(self._probe_state),

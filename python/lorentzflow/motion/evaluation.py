@@ -37,8 +37,9 @@ def fid(a: Tensor, b: Tensor) -> float:
 def r_precision(motions: Tensor, texts: Tensor, *, top: int = 3, pool: int = 32) -> float:
     """The share of motions whose own caption is among the ``top`` nearest in its pool.
 
-    Both are ``(N, E)``. Pools are runs of ``pool`` rows, and a shorter last run is left out. A
-    caption at exactly the same distance, as a duplicate is, does not count as nearer.
+    Both are ``(N, E)``. Pools are runs of ``pool`` rows, and a shorter last run is left out.
+    Captions at exactly the same distance share the places that are left, as they would on average
+    if ties were broken at random.
     """
     require_count("r_precision", "top", top)
     require_count("r_precision", "pool", pool)
@@ -47,8 +48,10 @@ def r_precision(motions: Tensor, texts: Tensor, *, top: int = 3, pool: int = 32)
             f"r_precision: motions and texts must have one shape (N, E) with N >= pool = {pool}, "
             f"got {described(motions)} and {described(texts)}"
         )
-    rows, columns = (x[: len(x) // pool * pool].unflatten(0, (-1, pool)) for x in (motions, texts))
+    used = len(motions) // pool * pool
+    rows, columns = (x[:used].detach().double().unflatten(0, (-1, pool)) for x in (motions, texts))
     distances = torch.cdist(rows, columns, compute_mode="donot_use_mm_for_euclid_dist")
-    own = distances.diagonal(dim1=1, dim2=2)
-    found = ((distances < own[..., None]).sum(-1) < top) & own.isfinite()
-    return float(found.double().mean())
+    own = distances.diagonal(dim1=1, dim2=2)[..., None]
+    places = top - (distances < own).sum(-1, True, dtype=torch.float64)
+    share = (places / (distances == own).sum(-1, True)).clamp(0, 1)
+    return float(torch.where(own.isfinite(), share, 0.0).mean())

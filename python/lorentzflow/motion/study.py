@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lorentzflow import flow
+from lorentzflow._fields import FieldCaller
 from lorentzflow.motion._batch import Batch, Reference
 from lorentzflow.motion.correlation import (
     across_replications,
@@ -78,12 +79,18 @@ class _Judge:
             raise ValueError("run_study: an evaluator needs clips.features for FID, got None")
         if len(chosen) < _POOL:
             raise ValueError(f"run_study: R-precision needs {_POOL} clips, got {len(chosen)}")
-        self.embed = evaluator.embed_motion
+        self._evaluator = evaluator
         device, batches = clips.lengths.device, chosen.split(size)
-        self._texts = torch.cat([evaluator.embed_text(rows) for rows in batches])
+        self._texts = torch.cat([evaluator.embed_text(rows).clone() for rows in batches])
         self._real = torch.cat(
             [self.embed(clips.features[rows].to(device), clips.lengths[rows]) for rows in batches]
         )
+
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """A copy, since an evaluator may return one buffer every time."""
+        evaluator = self._evaluator
+        embed = FieldCaller("run_study", "evaluator", lambda x: evaluator.embed_motion(x, lengths))
+        return embed(features).clone()
 
     def scores(self, motions: Tensor) -> dict[str, float]:
         return {
