@@ -94,8 +94,8 @@ def rollout(  # type: ignore[misc]
             row its own; or batched as in :func:`pairwise_dist`.
         steps: the most moves that a row makes.
         step: the step size; by default ``1 / steps``.
-        radius: by default ``0.5 * min(log10(C), 1) * diameter(prototypes)``. ``"paper"`` leaves out
-            the ``min``, and from 100 classes on is the whole diameter or more.
+        radius: by default ``0.5 * min(log10(C), 1) * diameter(prototypes)``. ``"paper"`` has no
+            ``min``, and from 100 classes on is the whole diameter or more.
         compact: call the field on the live rows alone, and on those rows of each tensor in
             ``cond``. Bind a tensor that all rows share to the field instead.
         record: also return every state, as ``trajectory``.

@@ -95,21 +95,18 @@ def sample(
         return torch.full(batch, times.at(index), dtype=wide, device=device)
 
     def velocities(z: Tensor, index: int, t: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        def of(name: str, model: Field, kept: bool) -> Tensor:
-            v = _shaped(name, model(z, time(index) if t is None else t.clone(), *cond), shape)
-            # The next call of either field may overwrite the buffer that this one returned.
-            return v.clone() if kept or torch.is_grad_enabled() else v
-
-        z = _cast(z, dtype)
+        z, t = _cast(z, dtype), time(index) if t is None else t
         if guiding is None:
-            return of("field", conditional, False), None
+            return _saved(_shaped("field", conditional(z, t, *cond), shape)), None
         if index == 0 and not is_compiling():
             with students_called() as called:
-                v_cond = of("field", conditional, True)
+                v_cond = conditional(z, t.clone(), *cond)
                 _require_unguided(called(), guidance)
         else:
-            v_cond = of("field", conditional, True)
-        return v_cond, of("uncond", guiding, False)
+            v_cond = conditional(z, t.clone(), *cond)
+        # `uncond` may overwrite the buffer that `field` returned, and no check could always tell.
+        v_cond = _shaped("field", v_cond, shape).clone()
+        return v_cond, _saved(_shaped("uncond", guiding(z, t, *cond), shape))
 
     def move(z: Tensor, v: tuple[Tensor, Tensor | None], dt: float) -> Tensor:
         return _cast(guided_step(z, *v, dt, guidance, rescale), wide)
@@ -254,6 +251,11 @@ def _finite_samples(z: Tensor) -> Tensor:
 def _cast(z: Tensor, dtype: torch.dtype) -> Tensor:
     """A ``to`` that does nothing still costs a good part of a small step."""
     return z if z.dtype is dtype else z.to(dtype)
+
+
+def _saved(v: Tensor) -> Tensor:
+    """The backward pass reads a velocity after the field may have reused its buffer."""
+    return v.clone() if torch.is_grad_enabled() else v
 
 
 def _shaped(name: str, result: object, shape: torch.Size) -> Tensor:
