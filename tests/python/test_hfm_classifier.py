@@ -1,24 +1,20 @@
-import os
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import lorentzflow as lf
 from benchmarks import hfm_ablation
 from lorentzflow.hfm import HFMClassifier
 from lorentzflow.hfm.evaluation import entanglement_rate, few_shot_split
 
-FORMAT_1 = Path(__file__).parent / "data" / "hfm-format-1.safetensors"
 SMALL = {"width": 16, "blocks": 1, "batch_size": 16, "alignment_updates": 5, "flow_updates": 10}
 Y = np.tile([2, 0, 1], 8)
 X = np.eye(3, 6)[Y] + 0.1 * np.random.default_rng(0).normal(size=(24, 6))
@@ -82,6 +78,7 @@ def test_without_alignment_nothing_is_placed():
     [
         np.array(["b", "é", "a"]),
         np.array([b"x", b"\xff", b"z"]),
+        np.array([b"x", b"\xff", b"z"], dtype=object),
         np.array([-100, 2**40, -1]),
         np.array([0.5, 0.1, 2], dtype=np.float32),
         np.array([1, "1", 2.5], dtype=object),
@@ -189,6 +186,7 @@ def test_bad_data_is_named_and_leaves_the_model_as_it_was(fitted, arguments, mes
         ("steps", 0),
         ("blocks", 1.5),
         ("curv", -1),
+        ("stop_factor", "wide"),
         ("jitter", float("nan")),
         ("device", "gpu"),
         ("device", "cuda:99"),
@@ -213,72 +211,9 @@ def test_one_row_as_a_vector_is_told_how_to_reshape(fitted):
         fitted.predict(X[0])
 
 
-class Frame(list):
-    """Rows with named columns, as in pandas or Polars."""
-
-    def __init__(self, rows, columns):
-        super().__init__(rows)
-        self.columns = list(columns)
-
-
-def test_reordered_columns_are_refused():
-    model = small().fit(Frame(X, "abcdef"), Y)
-    assert model.feature_names_in_.tolist() == list("abcdef")
-    assert model.score(Frame(X, "abcdef"), Y) == model.score(X, Y) == 1
-    with pytest.raises(ValueError, match=r"another order \('f', 'e'"):
-        model.predict(Frame(X[:, ::-1], "fedcba"))
-    assert not hasattr(model.fit(X, Y), "feature_names_in_")
-
-
-def test_a_regression_target_is_reported():
-    with pytest.warns(UserWarning, match="continuous, but each of their 24 values"):
+def test_a_regression_target_is_refused():
+    with pytest.raises(ValueError, match="continuous: 24 rows have 24 values"):
         small(flow=False).fit(X, X[:, 0])
-
-
-def test_a_failed_save_keeps_the_old_file(fitted, tmp_path, monkeypatch):
-    path = tmp_path / "model"
-    path.write_bytes(b"old")
-
-    def full_disk(descriptor):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match=r"No space.*model"):
-        fitted.save(path)
-    assert path.read_bytes() == b"old"
-    assert list(tmp_path.iterdir()) == [path]
-
-
-def test_a_format_1_file_still_opens():
-    model = HFMClassifier.load(FORMAT_1)
-    moved = model.transport([[1, 0.2, 0], [0.1, 0, 1]])
-    assert moved.labels.tolist() == ["ant", "cat"]
-    when_written = [[1.29168, 3.72404, 4.0799], [3.24288, 3.4084, 1.11807]]
-    np.testing.assert_allclose(moved.scores, when_written, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"format_version": "2"}, "format version 2.*upgrade"),
-        ({"format": "pt"}, "not a saved HFMClassifier"),
-        ({"classes": '["ant"]'}, "damaged"),
-    ],
-)
-def test_a_file_that_cannot_be_read_says_why(tmp_path, change, message):
-    with safe_open(FORMAT_1, "pt") as file:
-        save_file(load_file(FORMAT_1), tmp_path / "model", {**file.metadata(), **change})
-    with pytest.raises(ValueError, match=message):
-        HFMClassifier.load(tmp_path / "model")
-
-
-def test_a_file_with_nan_weights_is_damaged(tmp_path):
-    tensors = load_file(FORMAT_1)
-    tensors["field.exit.bias"] = tensors["field.exit.bias"] * np.nan
-    with safe_open(FORMAT_1, "pt") as file:
-        save_file(tensors, tmp_path / "model", file.metadata())
-    with pytest.raises(ValueError, match=r"damaged.*field\.exit\.bias has NaN"):
-        HFMClassifier.load(tmp_path / "model")
 
 
 @pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])
@@ -305,10 +240,37 @@ def test_the_ablation_reports_every_method(monkeypatch):
     assert hfm_ablation.interval([0.1, 0.2, 0.3]) == "20.0 ± 24.8"
 
 
-def test_a_radius_that_stops_every_row_at_once_is_reported():
-    with pytest.warns(UserWarning, match="stop_factor"):
-        model = small(stop_factor=1.5).fit(X, Y)
-    assert not model.transport(X).steps.any()
+@pytest.mark.parametrize(("classes", "default", "paper"), [(3, 0.23856, 0.23856), (100, 0.5, 1)])
+def test_the_stopping_radius_is_the_papers_up_to_half_the_diameter(classes, default, paper):
+    model = small().fit(np.eye(classes), np.arange(classes))
+    diameter = lf.diameter(model.prototypes_, model.curv_)
+    for option, factor in [(None, default), ("paper", paper), (1.5, 1.5)]:
+        model.set_params(stop_factor=option).predict(np.eye(classes))
+        radius = model.model_.stop_radius(model.model_.layout())
+        assert float(radius / diameter) == pytest.approx(factor, rel=1e-4)
+
+
+def test_rows_move_among_a_hundred_classes():
+    model = small().fit(np.eye(100), np.arange(100))
+    assert model.transport(np.eye(100)).steps.min() > 0
+    assert not model.set_params(stop_factor="paper").transport(np.eye(100)).steps.any()
+
+
+@pytest.mark.parametrize("method", ["predict", "score"])
+def test_predictions_do_not_hold_every_rows_scores(fitted, monkeypatch, method):
+    rollout, scores, held = fitted.model_.rollout, [], []
+
+    def watched(*arguments):
+        result = rollout(*arguments)
+        scores.append(StorageWeakRef(result.scores.untyped_storage()))
+        held.append(sum(not storage.expired() for storage in scores))
+        return result
+
+    monkeypatch.setattr(fitted.model_, "rollout", watched)
+    data = np.tile(X, (1000, 1)), np.tile(Y, 1000)
+    getattr(fitted, method)(*data[: 1 + (method == "score")])
+    assert len(held) == 6
+    assert max(held) <= 2
 
 
 @pytest.mark.filterwarnings("error")

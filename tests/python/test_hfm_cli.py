@@ -9,7 +9,7 @@ from matplotlib.image import imread
 
 import lorentzflow as lf
 from lorentzflow.cli import main
-from lorentzflow.hfm import picture
+from lorentzflow.hfm import HFMClassifier, picture
 
 Y = np.tile([2, 0, 1], 8)
 X = np.eye(3, 6)[Y] + 0.1 * np.random.default_rng(0).normal(size=(24, 6))
@@ -66,6 +66,36 @@ def test_files_as_users_save_them(run, features, labels, expected):
     result = run("predict data.npz --model model")
     assert result["predictions"] == expected.tolist()
     assert result["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [np.full(24, -1), np.full(24, np.nan), np.full(24, ""), np.full(24, None), np.array([]), None],
+    ids=["-1", "NaN", "blank", "objects", "empty", "None"],
+)
+def test_placeholder_labels_still_get_predictions(run, labels):
+    run(TRAIN)
+    np.savez("new.npz", features=X, labels=labels)
+    result = run("predict new.npz --model model --plot disk.svg")
+    assert result["predictions"] == Y.tolist()
+    assert "accuracy" not in result
+    assert "new.npz: no accuracy, since" in result["stderr"]
+
+
+def test_a_model_fitted_on_bytes_labels_scores_them(run):
+    labels = np.char.encode(NAMES, "utf-8")[Y]
+    HFMClassifier(flow=False).fit(X, labels).save("model")
+    np.savez("data.npz", features=X, labels=labels)
+    result = run("predict data.npz --model model")
+    assert (result["predictions"], result["accuracy"]) == (NAMES[Y].tolist(), 1)
+
+
+def test_float_labels_of_two_widths_are_the_same_labels(run):
+    wide = np.array([0.1, 0.7, 2])
+    narrow = wide.astype(np.float32)
+    np.savez("data.npz", features=X, labels=wide[Y], prototypes=np.eye(3, 6), classes=narrow)
+    np.savez("test.npz", features=X, labels=narrow[Y])
+    assert run(f"{TRAIN} --test test.npz --set stop_factor=paper")["test"]["accuracy"] == 1
 
 
 def test_classes_say_whose_each_prototype_is(run):

@@ -38,7 +38,9 @@ def blaming(path: Path) -> Iterator[None]:
 def read_features(
     path: Path, *, need_labels: bool, with_prototypes: bool = False, width: int | None = None
 ) -> FeatureFile:
-    wanted = ["features", "labels", *(["prototypes", "classes"] if with_prototypes else [])]
+    """Without ``need_labels`` the labels are not read: see :func:`read_labels`."""
+    wanted = ["features", *(["labels"] if need_labels else [])]
+    wanted += ["prototypes", "classes"] if with_prototypes else []
     with blaming(path):
         arrays, names = _read_arrays(path, wanted)
         for name in wanted[: 1 + need_labels]:
@@ -52,8 +54,14 @@ def read_features(
             raise ValueError("features have no rows")
         labels = _labels(arrays["labels"], len(features), "labels") if "labels" in arrays else None
         prototypes = _prototypes(arrays, features.size(1))
-    used = wanted if prototypes is not None else wanted[:2]
+    used = wanted if prototypes is not None else wanted[: 1 + need_labels]
     return FeatureFile(features, labels, prototypes, [name for name in names if name not in used])
+
+
+def read_labels(path: Path, rows: int) -> Array:
+    """The labels alone, of a file that has them."""
+    arrays, _ = _read_arrays(path, ["labels"])
+    return _labels(arrays["labels"], rows, "labels")
 
 
 def _read_arrays(path: Path, wanted: list[str]) -> tuple[dict[str, Array], list[str]]:
@@ -88,7 +96,7 @@ def _member(archive: Any, name: str) -> Array:
 
 def _labels(array: Array, rows: int, name: str) -> Array:
     if array.dtype.kind == "S":  # as h5py gives them
-        array = np.char.decode(array, "utf-8")
+        array = np.char.decode(array, "utf-8", "backslashreplace")
     return inputs.as_labels(array, rows, name)
 
 
@@ -98,8 +106,10 @@ def _prototypes(arrays: dict[str, Array], width: int) -> Any:
     matrix = inputs.as_matrix(arrays["prototypes"], "prototypes", width)
     if "classes" not in arrays:
         return matrix
-    classes = _labels(arrays["classes"], len(matrix), "classes").tolist()
+    labels = _labels(arrays["classes"], len(matrix), "classes")
+    classes = labels.tolist()
     if len(set(classes)) != len(classes):
         repeated = next(label for label in classes if classes.count(label) > 1)
         raise ValueError(f"classes name {repeated!r} more than once")
-    return dict(zip(classes, matrix, strict=True))
+    # NumPy's floats keep their width, which matching them to the labels needs.
+    return dict(zip(labels if labels.dtype.kind == "f" else classes, matrix, strict=True))

@@ -14,9 +14,10 @@ import numpy as np
 import safetensors  # noqa: F401
 
 from lorentzflow._devices import pick_device
-from lorentzflow.cli.feature_files import FeatureFile, blaming, read_features
+from lorentzflow.cli.feature_files import FeatureFile, blaming, read_features, read_labels
 from lorentzflow.hfm import inputs, picture
-from lorentzflow.hfm.classifier import HFMClassifier, Transport
+from lorentzflow.hfm.classifier import HFMClassifier
+from lorentzflow.hfm.inputs import Array
 from lorentzflow.hfm.settings import Settings
 
 
@@ -49,10 +50,11 @@ def train(options: argparse.Namespace) -> None:
         "classes": classifier.classes_.tolist(),
         "prototypes": "class means" if data.prototypes is None else "given",
         "curvature": classifier.curv_,
-        "train": _summary(classifier, data, classifier.transport(data.features)),
+        "train": _classify(classifier, data)[1],
     }
     if test:
-        result["test"] = _summary(classifier, test, classifier.transport(test.features))
+        with blaming(options.test):
+            result["test"] = _classify(classifier, test)[1]
     _report(result, classifier, test or data, options.plot)
 
 
@@ -62,11 +64,13 @@ def predict(options: argparse.Namespace) -> None:
     if options.plot:
         picture.check_drawable(classifier, options.plot)
     data = read_features(options.data, need_labels=False, width=classifier.n_features_in_)
-    if data.labels is None:
+    if "labels" in data.unused:
+        data = data._replace(labels=_labels_to_score(options.data, data, classifier.classes_))
+    else:
         _note_unused(options.data, data)
     with blaming(options.data):
-        moved = classifier.transport(data.features)
-        result = {**_summary(classifier, data, moved), "predictions": moved.labels.tolist()}
+        labels, summary = _classify(classifier, data)
+    result = {**summary, "predictions": [inputs.decoded(label) for label in labels.tolist()]}
     _report(result, classifier, data, options.plot)
 
 
@@ -110,17 +114,30 @@ def _note_unused(path: Path, data: FeatureFile) -> None:
         print(f"note: {path}: ignoring {', '.join(data.unused)}", file=sys.stderr)
 
 
-def _summary(classifier: HFMClassifier, data: FeatureFile, moved: Transport) -> dict[str, Any]:
+def _labels_to_score(path: Path, data: FeatureFile, classes: Array) -> Array | None:
+    """Unlabelled data often carries placeholders, such as -1 or NaN, and predictions need none."""
+    try:
+        labels = read_labels(path, len(data.features))
+        inputs.known_indices(labels, classes)
+    except ValueError as error:
+        print(f"note: {path}: no accuracy, since {error}", file=sys.stderr)
+        return None
+    return labels
+
+
+def _classify(classifier: HFMClassifier, data: FeatureFile) -> tuple[Array, dict[str, Any]]:
+    """Each row's label, and a summary."""
+    index, steps, diverged = classifier._collect(data.features, "prediction", "steps", "diverged")
     summary = {
         "rows": len(data.features),
-        "mean_steps": float(moved.steps.mean()),
-        "diverged": int(moved.diverged.sum()),
+        "mean_steps": float(steps.mean()),
+        "diverged": int(diverged.sum()),
     }
     if data.labels is not None:
         wanted = inputs.known_indices(data.labels, classifier.classes_)
-        summary["accuracy"] = float(np.mean(moved.scores.argmin(axis=1) == wanted))
+        summary["accuracy"] = float(np.mean(index == wanted))
         summary["unknown_labels"] = int(np.sum(wanted < 0))
-    return summary
+    return classifier.classes_[index], summary
 
 
 def _report(

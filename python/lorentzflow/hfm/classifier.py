@@ -1,7 +1,6 @@
 """Few-shot classification of fixed features, with scikit-learn's interface."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
@@ -19,6 +18,7 @@ from lorentzflow._devices import pick_device
 from lorentzflow._extras import needs_extra
 from lorentzflow.hfm import inputs
 from lorentzflow.hfm.inputs import Array
+from lorentzflow.hfm.lengths import check_scale
 from lorentzflow.hfm.model import FlowModel
 from lorentzflow.hfm.settings import Settings
 from lorentzflow.hfm.training import Progress, total_updates, train
@@ -56,8 +56,9 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         supervision: ``"state"``, the step and decoupling losses; or ``"velocity"``, plain flow
             matching.
         steps: the most moves that a row makes; each has size ``1 / steps``.
-        stop_factor: "near", as a share of the prototypes' diameter; by default
-            ``0.5 * log10(classes)``. It can be changed after ``fit``.
+        stop_factor: "near", as a share of the prototypes' diameter; ``"paper"`` is
+            ``0.5 * log10(classes)``, and the default is that or 0.5, whichever is less. It can be
+            changed after ``fit``.
         curv: where the curvature starts.
         image_scale: where the features' radius starts. The prototypes' starts at half of it.
         temperature: of both contrastive terms.
@@ -78,7 +79,7 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     Attributes:
         classes_: the labels, sorted.
         n_features_in_: the features' width.
-        feature_names_in_: their column names, if they were a data frame. It is not saved.
+        feature_names_in_: their column names, if they were a data frame.
         curv_: the learnt curvature; 0 for the Euclidean control.
         prototypes_: the prototypes as points, in the order of ``classes_``.
         model_: the ``torch.nn.Module`` that holds everything learnt.
@@ -93,7 +94,7 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         stopping: bool = Settings.stopping,
         supervision: str = Settings.supervision,
         steps: int = Settings.steps,
-        stop_factor: float | None = Settings.stop_factor,
+        stop_factor: float | str | None = Settings.stop_factor,
         curv: float = Settings.curv,
         image_scale: float = Settings.image_scale,
         temperature: float = Settings.temperature,
@@ -145,34 +146,23 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         classes, target = inputs.encode_labels(inputs.as_labels(labels, len(rows)))
         if (rows == rows[0]).all():
             raise ValueError("features are the same in every row, so there is nothing to learn")
-        if inputs.look_continuous(classes, len(rows)):
-            warnings.warn(
-                f"labels look continuous, but each of their {len(classes)} values becomes a class",
-                stacklevel=2,
-            )
+        inputs.check_not_continuous(classes, len(rows))
+        columns = inputs.column_names(features)
         if prototypes is not None:
+            inputs.check_columns(prototypes, columns, "prototypes")
             prototypes = inputs.as_prototypes(prototypes, classes, rows.size(1))
         seed = _draw_seed(self.random_state)
         with _own_modes(device), _progress(total_updates(settings), self.verbose) as progress:
             model = train(
                 settings, rows, target, prototypes, seed=seed, device=device, progress=progress
             )
-        self._adopt(model, classes)
-        self.__dict__.pop("feature_names_in_", None)
-        if (names := inputs.column_names(features)) is not None:
-            self.feature_names_in_ = names
-        stops = self.flow and self.stopping
-        if stops and self.transport(rows[:_ROWS_AT_ONCE]).steps.mean() < 0.5:
-            warnings.warn(
-                "most rows stop before their first move, so the flow has little effect: the "
-                "stopping radius is too wide for these classes (see stop_factor)",
-                stacklevel=2,
-            )
-        return self
+        return self._adopt(model, classes, columns)
 
     def predict(self, features: Any) -> Array:
         """Each row's label."""
-        return self.transport(features).labels
+        (index,) = self._collect(features, "prediction")
+        labels: Array = self.classes_[index]
+        return labels
 
     def decision_function(self, features: Any) -> Array:
         """``(N, C)``: minus the mean distance to each prototype along the row's path.
@@ -185,25 +175,20 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def score(self, features: Any, labels: Any, sample_weight: Any = None) -> float:
         """The share of rows predicted correctly."""
-        predicted = self.transport(features).scores.argmin(axis=1)
+        (predicted,) = self._collect(features, "prediction")
         wanted = inputs.known_indices(inputs.as_labels(labels, len(predicted)), self.classes_)
         return float(np.average(predicted == wanted, weights=sample_weight))
 
     def transport(self, features: Any) -> Transport:
         """The predictions, with the scores and step counts behind them."""
-        parts = [
-            [result.prediction, result.scores, result.steps, result.diverged]
-            for result, _ in self._rollouts(features, record=False)
-        ]
-        index, *rest = (torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True))
-        if (index < 0).any():
-            raise ValueError(f"features are too large to embed in row {np.argmax(index < 0)}")
+        index, *rest = self._collect(features, "prediction", "scores", "steps", "diverged")
         return Transport(self.classes_[index], *rest)
 
     def trajectories(self, features: Any) -> Tensor:
         """Every state, ``(steps+1, N, D+1)``, on the CPU. A row that has stopped repeats its last.
 
-        The Euclidean control has width D; without ``flow`` there is only the start.
+        The Euclidean control has width D, and a table may gain a dimension (see docs/hfm.md).
+        Without ``flow`` there is only the start.
         """
         paths = []
         for result, states in self._rollouts(features, record=True):
@@ -215,9 +200,10 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Writes one safetensors file, atomically."""
         self._take_stopping_rule()
         with needs_extra("hfm", "HFMClassifier.save"):
-            from lorentzflow.hfm.storage import save_model
+            from lorentzflow.hfm.storage import Saved, save_model
         seed = int(self.random_state) if isinstance(self.random_state, Integral) else None
-        save_model(path, self.model_, self.classes_, seed)
+        columns = getattr(self, "feature_names_in_", None)
+        save_model(path, Saved(self.model_, self.classes_, seed, columns))
 
     @classmethod
     def load(
@@ -226,11 +212,14 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Reads a file written by :meth:`save`. Nothing is unpickled."""
         with needs_extra("hfm", "HFMClassifier.load"):
             from lorentzflow.hfm.storage import load_model
-        model, classes, seed = load_model(path)
+        model, classes, seed, columns = load_model(path)
         classifier = cls(**asdict(model.settings), random_state=seed, device=device)
-        return classifier._adopt(model.to(pick_device(device)), classes)
+        return classifier._adopt(model.to(pick_device(device)), classes, columns)
 
-    def _adopt(self, model: FlowModel, classes: Array) -> "HFMClassifier":
+    def _adopt(self, model: FlowModel, classes: Array, columns: Array | None) -> "HFMClassifier":
+        self.__dict__.pop("feature_names_in_", None)
+        if columns is not None:
+            self.feature_names_in_ = columns
         self.model_ = model
         self.classes_ = classes
         self.n_features_in_ = len(model.centre)
@@ -245,23 +234,34 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.model_.settings, stopping=self.stopping, stop_factor=self.stop_factor
         )
 
-    def _rollouts(self, features: Any, record: bool) -> list[tuple[Rollout, list[Tensor]]]:
+    def _collect(self, features: Any, *names: str) -> list[Array]:
+        """These fields of every row's rollout. The others, such as the scores, are not kept."""
+        parts, start = [], 0
+        for result, _ in self._rollouts(features, record=False):
+            if (failed := (result.prediction < 0).nonzero()).numel():
+                raise ValueError(f"features are too large to embed in row {start + int(failed[0])}")
+            parts.append([getattr(result, name).cpu().numpy() for name in names])
+            start += len(result.prediction)
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+    def _rollouts(self, features: Any, record: bool) -> Iterator[tuple[Rollout, list[Tensor]]]:
         self._take_stopping_rule()
-        model, results = self.model_, []
+        model, device = self.model_, self.model_.centre.device
+        inputs.check_columns(features, getattr(self, "feature_names_in_", None))
         rows = inputs.as_matrix(features, "features", self.n_features_in_)
-        inputs.check_column_order(features, getattr(self, "feature_names_in_", None))
         if len(rows) == 0:
             raise ValueError("features have no rows")
-        with torch.autocast(model.centre.device.type, enabled=False):
+        check_scale(rows, model.lengths)
+        with torch.autocast(device.type, enabled=False):
             layout = model.layout()
             radius = model.stop_radius(layout)
-            for part in rows.split(_ROWS_AT_ONCE):
-                states: list[Tensor] = []
+        for part in rows.split(_ROWS_AT_ONCE):
+            states: list[Tensor] = []
+            with torch.autocast(device.type, enabled=False):
                 result = model.rollout(
                     layout, model.directions(part), radius, states if record else None
                 )
-                results.append((result, states))
-        return results
+            yield result, states
 
 
 def _draw_seed(random_state: Any) -> int:

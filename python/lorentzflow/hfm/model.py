@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 import lorentzflow as lf
 from lorentzflow._native import Scalar
 from lorentzflow.hfm.field import ResidualField
+from lorentzflow.hfm.lengths import ANY_LENGTH, Range, l2_normalize, stereographic
 from lorentzflow.hfm.settings import Settings
 from lorentzflow.hfm.spaces import FlatSpace, Hyperboloid, Space
 
@@ -27,20 +28,38 @@ def unit(vectors: Tensor) -> Tensor:
     return normalize(vectors, dim=-1, eps=torch.finfo(vectors.dtype).tiny).float()
 
 
+def paper_stop_factor(classes: int) -> float:
+    """The paper's stopping radius, as a share of the prototypes' diameter."""
+    return 0.5 * math.log10(classes)
+
+
+def default_stop_factor(classes: int) -> float:
+    """The paper's, up to half the diameter: a wider radius stops rows before they move."""
+    return min(paper_stop_factor(classes), 0.5)
+
+
 class FlowModel(nn.Module):
     """The feature centre, the prototypes, the two scales, the curvature and the field."""
 
     centre: Tensor
+    lengths: Range | None = ANY_LENGTH
+    """The range of the training rows' lengths, or None if rows are L2-normalised first."""
+    spread: float | None = None
+    """The scale of the stereographic projection, which adds a dimension; None if there is none."""
 
-    def __init__(self, settings: Settings, features: int, classes: int) -> None:
+    def __init__(
+        self, settings: Settings, features: int, classes: int, spread: float | None = None
+    ) -> None:
         super().__init__()
         self.settings = settings
-        self.prototypes = nn.Parameter(torch.zeros(classes, features))
+        self.spread = spread
+        width = features + (spread is not None)
+        self.prototypes = nn.Parameter(torch.zeros(classes, width))
         self.curvature = lf.nn.Curvature(settings.curv)
         self.image_scale = lf.nn.Positive(settings.image_scale)
         # α_txt is α_img times the sigmoid of this: half at first, and always less.
         self.text_logit = nn.Parameter(torch.zeros(()))
-        dim = features + (settings.geometry == "hyperbolic")
+        dim = width + (settings.geometry == "hyperbolic")
         self.field = ResidualField(dim, settings.width, settings.blocks) if settings.flow else None
         self.float()
         # Centring in float64 keeps features that sit on a large offset.
@@ -51,9 +70,18 @@ class FlowModel(nn.Module):
         """The most moves that a row makes."""
         return self.settings.steps if self.settings.flow else 0
 
+    def normalized(self, features: Tensor) -> Tensor:
+        """The rows as they are centred: of length 1, unless their lengths count."""
+        return l2_normalize(features) if self.lengths is None else features
+
+    def centred(self, features: Tensor) -> Tensor:
+        """Float64 rows, of which only the direction counts."""
+        rows = self.normalized(features.to(self.centre)) - self.centre
+        return rows if self.spread is None else stereographic(rows, self.spread)
+
     def directions(self, features: Tensor) -> Tensor:
         """Centred unit features, on the model's device."""
-        return unit(features.to(self.centre.device) - self.centre)
+        return unit(self.centred(features))
 
     def scales(self) -> tuple[Tensor, Tensor]:
         """α_img and α_txt. Without alignment there is no hierarchy, and they are equal."""
@@ -88,7 +116,9 @@ class FlowModel(nn.Module):
             return 0.0
         factor = self.settings.stop_factor
         if factor is None:
-            factor = 0.5 * math.log10(len(layout.prototypes))
+            factor = default_stop_factor(len(layout.prototypes))
+        elif isinstance(factor, str):
+            factor = paper_stop_factor(len(layout.prototypes))
         return factor * layout.space.diameter(layout.prototypes)
 
     def rollout(

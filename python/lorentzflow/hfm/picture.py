@@ -64,6 +64,7 @@ def save_picture(
 ) -> None:
     """Draws up to 300 rows, coloured by ``labels`` or, if that is ``None``, by prediction."""
     check_drawable(classifier, path)
+    inputs.check_columns(features, getattr(classifier, "feature_names_in_", None))
     rows = inputs.as_matrix(features, "features")
     shown = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_PATHS]
     if labels is None:
@@ -90,7 +91,7 @@ def save_picture(
     )
     if len(prototypes) <= _MOST_NAMES:
         for name, (x, y) in zip(classifier.classes_, (0.8 * bearings).tolist(), strict=True):
-            axes.text(x, y, str(name), ha="center", va="center", parse_math=False)
+            axes.text(x, y, str(inputs.decoded(name)), ha="center", va="center", parse_math=False)
     key = [
         Line2D([], [], color="0.4", marker="o", markersize=3, label="a feature and its path"),
         Line2D([], [], color="0.4", marker="*", markersize=11, linestyle="", label="a prototype"),

@@ -34,7 +34,7 @@ class Settings:
     stopping: bool = True
     supervision: str = "state"
     steps: int = 10
-    stop_factor: float | None = None
+    stop_factor: float | str | None = None
     curv: float = 1.0
     image_scale: float = 1.0
     temperature: float = 0.05
@@ -52,6 +52,10 @@ class Settings:
         for name, value in vars(self).items():
             if value is None and name in _OPTIONAL:
                 continue
+            if name == "stop_factor" and isinstance(value, str):
+                if value == "paper":
+                    continue
+                raise ValueError(f"stop_factor must be a number, 'paper' or None, got {value!r}")
             finite = isinstance(value, Real) and math.isfinite(value)
             if name in _CHOICES and value not in _CHOICES[name]:
                 wanted = " or ".join(map(repr, _CHOICES[name]))

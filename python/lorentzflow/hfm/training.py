@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from lorentzflow.hfm.lengths import ANY_LENGTH, length_range, stereographic_spread
 from lorentzflow.hfm.model import FlowModel, unit
 from lorentzflow.hfm.settings import Settings
 
@@ -63,13 +64,21 @@ def _initial_model(
     settings: Settings, features: Tensor, target: Tensor, prototypes: Tensor | None, seed: int
 ) -> FlowModel:
     classes, width = int(target.max()) + 1, features.size(1)
+    lengths = length_range(features, target)
+    # Given prototypes have no place in a further dimension.
+    is_table = lengths is not None and prototypes is None
+    spread = stereographic_spread(features, target) if is_table else None
     # Layers draw from the global generator, which belongs to the caller.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = FlowModel(settings, width, classes)
-    model.centre.copy_(features.mean(0))
+        model = FlowModel(settings, width, classes, spread)
+    if lengths and spread is None and features.mean(0).norm() <= 1e-6 * lengths[1]:
+        lengths = ANY_LENGTH  # directions from the origin are the same at every scale
+    model.lengths = lengths
+    model.centre.copy_(model.normalized(features).mean(0))
     if prototypes is None:
-        centred = features.new_zeros(classes, width).index_add_(0, target, features - model.centre)
+        rows = model.centred(features)
+        centred = rows.new_zeros(classes, rows.size(1)).index_add_(0, target, rows)
     else:
         # Their own centre, since text and image features lie in different cones.
         centred = prototypes - prototypes.mean(0)
