@@ -56,7 +56,7 @@ def run_split(
     x, y, queries, answers = features[train], labels[train], features[test], labels[test]
     correct = nearest_class_mean(x, y, queries) == answers
     yield Result("nearest class mean", shots, float(correct.mean()))
-    probe = make_pipeline(  # on centred unit features, which is what HFM sees
+    probe = make_pipeline(  # on centred unit features
         StandardScaler(with_std=False), Normalizer(), LogisticRegression(C=PROBE_C, max_iter=1000)
     )
     yield Result("linear probe", shots, probe.fit(x, y).score(queries, answers))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.datasets import load_digits, load_iris
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris
 
 from lorentzflow.hfm import HFMClassifier
 from lorentzflow.hfm.evaluation import few_shot_split
@@ -73,7 +73,7 @@ def test_only_the_direction_of_an_embedding_counts(fit):
 
 
 def test_embeddings_on_a_large_offset_are_told_apart():
-    features = np.pad(X, ((0, 0), (0, 10))) + 1e8
+    features = np.tile(X, 3) + 1e8
     assert small().fit(features, Y).score(features, Y) == 1
 
 
@@ -105,6 +105,13 @@ def test_iris_scores_as_a_table_should(fit):
     features, labels = load_iris(return_X_y=True)
     train, test = few_shot_split(labels, 16, seed=0)
     assert fit(features[train], labels[train]).score(features[test], labels[test]) > 0.85
+
+
+def test_a_wide_table_with_columns_in_different_units_keeps_its_lengths(fit):
+    features, labels = load_breast_cancer(return_X_y=True)
+    train, test = few_shot_split(labels, 16, seed=0)
+    with pytest.raises(ValueError, match="another scale than in fit"):
+        fit(features[train], labels[train]).predict(features[test] / 16)
 
 
 FRACTIONS = np.array([0.1, 0.7, 2.0])

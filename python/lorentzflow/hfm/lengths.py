@@ -11,6 +11,7 @@ ANY_LENGTH: Range = (0.0, math.inf)
 
 # Normalising removes one dimension, which a narrow table cannot spare.
 _EMBEDDING_WIDTH = 8
+_EMBEDDING_EFFECTIVE_WIDTH = 3
 _ACCURACY_MARGIN = 0.05
 _MOST_ROWS_TRIED = 4096
 # Fewer rows than this may all be unusually short or long by chance.
@@ -25,7 +26,7 @@ def l2_normalize(rows: Tensor) -> Tensor:
 
 def length_range(features: Tensor, target: Tensor) -> Range | None:
     """None if rows can be L2-normalised; otherwise the lengths that later rows should have."""
-    if features.size(1) >= _EMBEDDING_WIDTH and not _lengths_separate_classes(features, target):
+    if _is_wide(features) and not _lengths_separate_classes(features, target):
         return None
     lengths = features.norm(dim=-1)
     return float(lengths.min()), float(lengths.max())
@@ -59,6 +60,13 @@ def check_scale(features: Tensor, trained: Range | None) -> None:
             f"features are at another scale than in fit: their median length is {median:.3g}, but "
             f"this model uses lengths, and was trained on {shortest:.3g} to {longest:.3g}"
         )
+
+
+def _is_wide(features: Tensor) -> bool:
+    """A table whose columns have different units is in effect as narrow as its largest few."""
+    variances = (features / features.abs().max()).var(0)
+    effective = float(variances.sum().square() / variances.square().sum())  # participation ratio
+    return features.size(1) >= _EMBEDDING_WIDTH and effective >= _EMBEDDING_EFFECTIVE_WIDTH
 
 
 def _lengths_separate_classes(features: Tensor, target: Tensor) -> bool:

@@ -100,7 +100,7 @@ def _upgrade_version_1(model: FlowModel) -> None:
     """Version 1 had no checksum, never normalised rows first, and had the paper's radius."""
     # The file ends with the prototypes and text_logit, which alignment moves off 0.
     if model.settings.alignment:
-        zeroed = model.text_logit == 0 and model.prototypes[-1, -1] == 0
+        zeroed = bool(model.text_logit == 0 and model.prototypes[-1, -1] == 0)
     else:
         zeroed = not model.prototypes[-2:].any()
     if zeroed:
