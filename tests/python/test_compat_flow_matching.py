@@ -69,6 +69,37 @@ def assert_close(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-10)
 
 
+class SquareWithoutDerivative(scheduler.CondOTScheduler):
+    def __call__(self, t):
+        return scheduler.SchedulerOutput(t**2, 1 - t**2, 0 * t, 0 * t)
+
+
+class StraightLines(Lorentz):
+    def expmap(self, x, u):
+        return x + u
+
+    def logmap(self, x, y):
+        return y - x
+
+
+@pytest.mark.parametrize(
+    ("schedule", "manifold"),
+    [(SquareWithoutDerivative(), Lorentz(CURV)), (SCHEDULERS["linear"], StraightLines(CURV))],
+)
+def test_a_users_scheduler_or_subclass_gives_the_librarys_path(schedule, manifold):
+    inputs = [*endpoints(7), torch.rand(7, dtype=torch.float64)]
+    fused, library = (path(schedule, manifold) for path in (FusedPath, GeodesicProbPath))
+    wanted = gradients(partial(sampled, library), inputs)
+    assert_close(gradients(partial(sampled, fused), inputs), wanted)
+
+
+def test_a_users_scheduler_is_differentiated_in_inference_mode():
+    inputs = [*endpoints(7), torch.rand(7, dtype=torch.float64)]
+    wanted = sampled(GeodesicProbPath(SquareWithoutDerivative(), Lorentz(CURV)), *inputs)
+    with torch.inference_mode():
+        assert_close(sampled(FusedPath(SquareWithoutDerivative(), Lorentz(CURV)), *inputs), wanted)
+
+
 @pytest.mark.parametrize("path", [GeodesicProbPath, FusedPath], ids=["library", "fused"])
 @pytest.mark.parametrize("schedule", SCHEDULERS)
 def test_samples_and_their_gradients_match_plain_pytorch(backend, path, schedule):

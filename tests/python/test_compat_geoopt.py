@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -170,6 +171,103 @@ def test_other_keywords_match_geoopt():
         ("norm", (0 * u,), {}),
     ]:
         assert_close(run(ours, name, *values, **options), run(theirs, name, *values, **options))
+
+
+def assert_same_with_raw_gradients(backend, function, values):
+    ours, theirs = both()
+    ours.to(backend.device)
+    found = gradients(lambda *v: backend(partial(function, ours), *v), values)
+    assert_close(found, gradients(partial(function, theirs), values))
+
+
+@pytest.mark.parametrize("letters", ["xf", "xy", "fy", "xfu", "xuf", "xxy", "xu", "xuv", "yuv"])
+def test_inner_is_the_lorentz_product_of_any_vectors(backend, letters):
+    values = arguments(letters, *free_values())
+    # x reaches the result only so that it has a gradient to compare.
+    assert_same_with_raw_gradients(backend, lambda m, x, *v: m.inner(x, *v) + x.sum(-1), values)
+
+
+def test_inner_of_a_vector_that_only_happens_to_be_tangent_has_the_products_derivatives():
+    x, u, f = arguments("xuf", *free_values((3,)))
+    for values in ((u, 2 * u), (0 * u, f)):
+        leaves = [value.clone().requires_grad_() for value in values]
+        product = partial(both()[0].inner, x)
+        assert torch.autograd.gradcheck(product, leaves, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(product, leaves)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_centroid_is_geoopts(backend, dtype):
+    def centroid(manifold, x):
+        mean = x.mean(-2)
+        return K**0.5 * mean / manifold.inner(mean, mean, keepdim=True).abs().sqrt()
+
+    x = points(4, 20, 16, curv=1 / K, radius=4.0, dtype=dtype)
+    found = gradients(partial(backend, partial(centroid, Lorentz(K).to(backend.device))), [x])
+    torch.testing.assert_close(found, gradients(partial(centroid, geoopt.Lorentz(K)), [x]))
+
+
+def test_a_far_point_is_not_taken_for_its_own_tangent():
+    x = ref.expmap0(directions(50, 8) * 5).bfloat16()
+    assert torch.equal(Lorentz().inner(x, x), lf.inner(x, x))
+
+
+@pytest.mark.parametrize("radius", [4.0, 8.0, 10.0])
+@pytest.mark.parametrize("dim", [2, 33, 512])
+def test_inner_is_exact_for_the_tangent_rows_of_a_batch(backend, radius, dim):
+    manifold = Lorentz().to(backend.device)
+    x = ref.expmap0(directions(200, dim) * radius).float()
+    u, v = (unit_tangents(x, 1.0, 2 * torch.rand(200, 1).double() - 1).float() for _ in range(2))
+    for w in (u, v):
+        w[:, 0] = (x[:, 1:].double() * w[:, 1:]).sum(-1) / ref.project(x)[:, 0]
+    u[100:, 0] += u[100:].norm(dim=-1)
+    for other in (u, v):
+        found = backend(manifold.inner, x, u, other)
+        assert_within((found - ref.tangent_inner(x, u, other))[:100].abs(), 1e-4)
+        sizes = u.norm(dim=-1) * other.norm(dim=-1)
+        assert_within(((found - ref.inner(u, other)) / sizes)[100:].abs(), 1e-6)
+
+
+def test_inner_takes_its_shape_and_dtype_from_the_vectors_alone():
+    ours, theirs = both()
+    x, u = arguments("xu", *free_values())
+    for anchor in (x, x[:2], x[..., :3], x[None], x.long(), x.sum(), 1.0):
+        assert_close(ours.inner(anchor, u[0]), theirs.inner(anchor, u[0]))
+    assert ours.inner(x, u.float()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("time", [0.0, 0.3, 1.0])
+def test_the_time_of_a_vector_at_the_origin_counts_as_in_geoopt(backend, time):
+    x, f = arguments("xf", *free_values())
+    f[..., 0] = time * f[..., 1:].norm(dim=-1) * 0.9
+    assert_same_with_raw_gradients(backend, lambda m, f: m.expmap0(f), [f])
+    assert_same_with_raw_gradients(backend, lambda m, f: m.transp0(x.to(f.device), f), [f])
+
+
+def test_expmap0_of_a_timelike_or_zero_vector_is_geoopts():
+    ours, theirs = both()
+    u = torch.tensor([[1.0, 0.3, 0.2], [0.0, 0.0, 0.0]], dtype=torch.float64)
+    found, wanted = (gradients(m.expmap0, [u]) for m in (ours, theirs))
+    torch.testing.assert_close(found, wanted, rtol=1e-8, atol=1e-8)  # geoopt's floor on the norm
+
+
+@pytest.mark.parametrize("radius", [1e-5, 1e-2, 1.0, 10.0])
+def test_expmap0_in_float32_and_bfloat16(backend, radius):
+    manifold = Lorentz().to(backend.device)
+    u = torch.nn.functional.pad(radius * directions(100, 64), (1, 0)).float()
+    error = ref.dist(backend(manifold.expmap0, u), ref.expmap0(u[:, 1:]))
+    assert_within(error, 4e-6 * math.sinh(radius))
+    found = backend(manifold.expmap0, u.bfloat16())
+    torch.testing.assert_close(found, ref.expmap0(u.bfloat16()[:, 1:]).bfloat16())
+
+
+@pytest.mark.parametrize("name", sorted(set(METHODS) - {"inner0", "norm"}))
+@pytest.mark.parametrize("k", [0.0, -0.25])
+def test_a_learnt_k_that_crosses_zero_is_reported_as_k(name, k):
+    manifold = Lorentz(K, learnable=True)
+    manifold.k.data.fill_(k)
+    with pytest.raises(ValueError, match=f"k must be positive and finite, got {k}. A learnable k"):
+        run(manifold, name, *arguments(METHODS[name], *free_values()))
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from lorentzflow._native import WITH_TIME, Scalar, call
-
 # The relative error that a few ops leave in the time of a tangent vector. Half types are computed
 # in float32 and rounded once, so they need fewer of their own epsilons.
 _ROUNDING: dict[object, float] = {
@@ -19,14 +17,6 @@ def rounding(*tensors: Tensor) -> float:
     """The relative error to allow for in the coarsest of ``tensors``."""
     # Anything but a float tensor is left for the op to reject by name.
     return max([_ROUNDING.get(getattr(tensor, "dtype", None), 0.0) for tensor in tensors])
-
-
-def make_tangent(x: Tensor, u: Tensor, curv: Scalar) -> Tensor:
-    """``project_tangent``, except that a ``u`` that is tangent to within rounding is kept.
-
-    Projecting it again would multiply that rounding by cosh² of the radius.
-    """
-    return call("keep_tangent", (x, u), (curv, rounding(x, u)), WITH_TIME)[0]
 
 
 def missing_extra(name: str, cause: ImportError) -> ImportError:

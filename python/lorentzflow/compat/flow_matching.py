@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from lorentzflow import geometry
-from lorentzflow._native import WITH_TIME, Scalar, call_terms
-from lorentzflow.compat._shared import make_tangent, missing_extra
+from lorentzflow._native import WITH_TIME, Scalar, call, call_terms
+from lorentzflow.compat._shared import missing_extra, rounding
 from lorentzflow.nn import Curvature
 
 try:
     from flow_matching import path
-    from flow_matching.path.scheduler import CondOTScheduler
+    from flow_matching.path.scheduler import (
+        CondOTScheduler,
+        CosineScheduler,
+        PolynomialConvexScheduler,
+    )
     from flow_matching.utils import expand_tensor_like
     from flow_matching.utils.manifolds import Manifold
 except ImportError as error:
@@ -66,8 +70,18 @@ class Lorentz(Manifold):  # type: ignore[misc]
         return geometry.project(x, self.curvature())
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """The part of ``u`` that is tangent at ``x``."""
-        return make_tangent(x, u, self.curvature())
+        """The part of ``u`` that is tangent at ``x``; all of it, if only rounding is not."""
+        return call("keep_tangent", (x, u), (self.curvature(), rounding(x, u)), WITH_TIME)[0]
+
+
+def _is_plain_lorentz(manifold: Manifold) -> bool:
+    """A subclass with maps of its own has other geodesics than the kernel's."""
+    kind = type(manifold)
+    return (
+        issubclass(kind, Lorentz)
+        and kind.expmap is Lorentz.expmap
+        and kind.logmap is Lorentz.logmap
+    )
 
 
 class GeodesicProbPath(path.GeodesicProbPath):  # type: ignore[misc]
@@ -83,14 +97,27 @@ class GeodesicProbPath(path.GeodesicProbPath):  # type: ignore[misc]
 
     def sample(self, x_0: Tensor, x_1: Tensor, t: Tensor) -> "path.PathSample":
         """The path from ``x_0`` to ``x_1``, both ``(B, ..., D+1)``, at times ``t``, ``(B,)``."""
-        if not isinstance(self.manifold, Lorentz):
+        if not _is_plain_lorentz(self.manifold):
             return super().sample(x_0, x_1, t)
         self.assert_sample_shape(x_0=x_0, x_1=x_1, t=t)
         t = expand_tensor_like(t, x_1[..., :1]).contiguous()
-        # On the linear schedule, skip a pass that would multiply the velocity by one.
-        schedule = None if type(self.scheduler) is CondOTScheduler else self.scheduler(t)
-        scalars = (self.manifold.curvature(), t if schedule is None else schedule.alpha_t)
+        alpha, rate = self._schedule(t)
+        scalars = (self.manifold.curvature(), alpha)
         x_t, dx_t = call_terms("geodesic_with_velocity", (x_0, x_1), scalars, WITH_TIME)
-        if schedule is not None:
-            dx_t = dx_t * schedule.d_alpha_t
+        if rate is not None:
+            dx_t = dx_t * rate
         return path.PathSample(x_1=x_1, x_0=x_0, t=t, x_t=x_t, dx_t=dx_t)
+
+    def _schedule(self, t: Tensor) -> tuple[Tensor, Tensor | None]:
+        """``alpha_t`` and its derivative; ``None`` for 1 saves a pass over the velocity."""
+        if type(self.scheduler) is CondOTScheduler:
+            return t, None
+        if type(self.scheduler) in (CosineScheduler, PolynomialConvexScheduler):
+            schedule = self.scheduler(t)
+            return schedule.alpha_t, schedule.d_alpha_t
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # or jvp would give zeros
+                return self._schedule(t.clone())
+        # flow_matching's path never reads d_alpha_t, so a user's scheduler need not get it right.
+        pair = torch.func.jvp(lambda t: self.scheduler(t).alpha_t, (t,), (torch.ones_like(t),))
+        return pair[0], pair[1]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorentzflow._native import WITH_TIME, Scalar, call
-from lorentzflow.compat._shared import make_tangent, missing_extra, rounding
+from lorentzflow._native import WITH_TIME, Scalar, call, under_autocast
+from lorentzflow.compat._shared import missing_extra, rounding
 
 try:
     import geoopt
@@ -45,11 +45,37 @@ def _origin_like(x: Tensor, dim: int) -> Tensor:
     return x.new_zeros(shape)
 
 
+def _fits(x: Tensor, u: Tensor, v: Tensor, dim: int) -> bool:
+    """Whether ``x`` holds one point for each product of ``u`` and ``v``, and adds no rows."""
+    u, v = torch.broadcast_tensors(u, v)
+    from_end = dim - u.dim() if dim >= 0 else dim
+    return (
+        x.is_floating_point()
+        and x.device == u.device
+        and -from_end <= x.dim() <= u.dim()
+        and x.size(from_end) == u.size(from_end)
+        and all(x.size(-i) in (1, u.size(-i)) for i in range(1, x.dim() + 1))
+    )
+
+
+def _time_rounding(u: Tensor, v: Tensor, tolerance: float) -> Tensor:
+    """How far ``<u, v>`` moves when each vector's time is off by ``tolerance`` of its length."""
+
+    def moved_by(a: Tensor, b: Tensor) -> Tensor:
+        wide = torch.promote_types(a.dtype, torch.float32)
+        length: Tensor = torch.linalg.vector_norm(a, dim=-1, dtype=wide)
+        return length * b[..., 0].abs()
+
+    if v is u:
+        return 2 * tolerance * moved_by(u, u)
+    return tolerance * (moved_by(u, v) + moved_by(v, u))
+
+
 class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
     """``geoopt.Lorentz`` on fused kernels: the points with ``<x, x> = -k``, so ``curv = 1/k``.
 
-    The space components define a point or a tangent vector, so every result is on the manifold
-    whatever ``project`` says.
+    The space components define a point, so every result is on the manifold whatever ``project``
+    says.
 
     Args:
         k: one positive value.
@@ -66,8 +92,14 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
         super().__init__(k, learnable)
         if self.k.numel() != 1:
             raise ValueError(f"Lorentz: k must be one value, got shape {tuple(self.k.shape)}")
+        self._check_k()
+
+    def _check_k(self) -> None:
         if not (self.k.is_meta or 0 < self.k.item() < math.inf):
-            raise ValueError(f"Lorentz: k must be positive and finite, got {self.k.item()}")
+            message = f"Lorentz: k must be positive and finite, got {self.k.item()}"
+            if self.k.requires_grad:
+                message += ". A learnable k can cross 0: clamp it after each optimiser step."
+            raise ValueError(message) from None
 
     def _curv(self, *rows: Tensor) -> Tensor:
         """1/k, as exact as ``rows`` are. Not cached: a write to ``k.data`` leaves no trace."""
@@ -77,12 +109,19 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
                 dtype = torch.float64
         return (k if k.dtype in (dtype, torch.float64) else k.to(dtype)).reciprocal()
 
+    def _call(self, op: str, rows: tuple[Tensor, ...], *scalars: Scalar) -> Tensor:
+        try:
+            return call(op, rows, scalars, WITH_TIME)[0]
+        except ValueError:
+            # The op knows only 1/k, as curv. Reading k before every call would stall a GPU.
+            self._check_k()
+            raise
+
     def _map(self, op: str, dim: int, *rows: Tensor) -> Tensor:
-        return _from_last(dim, call(op, _to_last(dim, *rows), (self._curv(*rows),), WITH_TIME)[0])
+        return _from_last(dim, self._call(op, _to_last(dim, *rows), self._curv(*rows)))
 
     def _reduce(self, op: str, dim: int, keepdim: bool, *rows: Tensor) -> Tensor:
-        curv = 1.0 if op == "inner" else self._curv(*rows)
-        result = call(op, _to_last(dim, *rows), (curv,), WITH_TIME)[0]
+        result = self._call(op, _to_last(dim, *rows), 1.0 if op == "inner" else self._curv(*rows))
         return result.unsqueeze(dim) if keepdim else result
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
@@ -99,7 +138,7 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
 
     def cdist(self, X: Tensor, Y: Tensor) -> Tensor:
         """All distances: ``(..., N, D+1), (..., M, D+1) -> (..., N, M)``."""
-        return call("pairwise_dist", (X, Y), (self._curv(X, Y),), WITH_TIME)[0]
+        return self._call("pairwise_dist", (X, Y), self._curv(X, Y))
 
     def inner(
         self,
@@ -110,11 +149,25 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
         keepdim: bool = False,
         dim: int = -1,
     ) -> Tensor:
-        """The metric at ``x``, or with ``x=None`` the Lorentz product of any two vectors."""
+        """The Lorentz product of any two vectors; ``v`` defaults to ``u``.
+
+        Far from the origin it cancels. For vectors that are tangent at ``x`` to within rounding,
+        its value is therefore taken from the metric at ``x``, which does not.
+        """
         v = u if v is None else v
-        if x is None:
-            return self._reduce("inner", dim, keepdim, u, v)
-        return self._reduce("tangent_inner", dim, keepdim, x, u, v)
+        product = self._reduce("inner", dim, False, u, v)
+        # No point is tangent at itself, though far out rounding can no longer tell.
+        if isinstance(x, Tensor) and x is not u and x is not v and _fits(x, u, v, dim):
+            same = v is u
+            x, u, v = _to_last(dim, x.detach(), u.detach(), v.detach())
+            rounded = product.detach()
+            exact = self._call("tangent_inner", (x, u, v), self._curv(x, u, v).detach())
+            # The two differ only in that the metric recomputes the vectors' times.
+            noise = _time_rounding(u, u if same else v, rounding(u, v))
+            value = torch.where((exact - rounded).abs() <= noise, exact.to(rounded.dtype), rounded)
+            # The derivatives stay the product's, which hold off the tangent space too.
+            product = value + (product - rounded).nan_to_num()
+        return product.unsqueeze(dim) if keepdim else product
 
     def norm(self, u: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
         """``√max(<u, u>, 1e-8)``. Far from the origin it cancels: use ``inner(x, u).sqrt()``."""
@@ -128,7 +181,7 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
     def proju(self, x: Tensor, v: Tensor, *, dim: int = -1) -> Tensor:
         """The part of ``v`` that is tangent at ``x``."""
         x, v = _to_last(dim, x, v)
-        return _from_last(dim, make_tangent(x, v, self._curv(x, v)))
+        return _from_last(dim, self._call("keep_tangent", (x, v), self._curv(x, v), rounding(x, v)))
 
     def egrad2rgrad(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
         """The Riemannian gradient at ``x`` for the Euclidean gradient ``u``."""
@@ -143,14 +196,20 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
         x, u = _to_last(dim, x, u)
         curv = self._curv(x, u)
         op, scalars = ("expmap_kept", (curv, rounding(x, u))) if norm_tan else ("expmap", (curv,))
-        return _from_last(dim, call(op, (x, u), scalars, WITH_TIME)[0])
+        return _from_last(dim, self._call(op, (x, u), *scalars))
 
     retr = expmap
 
     def expmap0(self, u: Tensor, *, project: bool = True, dim: int = -1) -> Tensor:
-        """The point reached from the origin along the space components of ``u``."""
+        """The point reached from the origin along ``u``, whose length is its Lorentz norm."""
         (u,) = _to_last(dim, u)
-        return _from_last(dim, self._map("expmap0", -1, u[..., 1:]))
+        # Models are trained on what geoopt makes of a time other than 0, so it has to count.
+        is_half = getattr(u, "dtype", None) in (torch.float16, torch.bfloat16)
+        wide = u.float() if is_half else u
+        squared = self._reduce("inner", -1, True, wide, wide) * self._curv(u).reshape(())
+        radius = squared.clamp_min(1e-16).sqrt()  # below that, sinh(r)/r rounds to 1
+        point = self._map("project", -1, wide * (radius.sinh() / radius))
+        return _from_last(dim, point.to(under_autocast(u.dtype, u)) if is_half else point)
 
     def geodesic_unit(
         self, t: Scalar, x: Tensor, u: Tensor, *, dim: int = -1, project: bool = True
@@ -177,7 +236,9 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
     def transp0(self, y: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
         """``u``, carried from the origin to ``y``."""
         y, u = _to_last(dim, y, u)
-        return _from_last(dim, self._map("transport", -1, _origin_like(y, -1), y, u))
+        carried = self._map("transport", -1, _origin_like(y, -1), y, u)
+        # geoopt passes the time of u through, and a learnt bias has one.
+        return _from_last(dim, carried + torch.nn.functional.pad(u[..., :1], (0, u.size(-1) - 1)))
 
     def transp0back(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
         """``u``, carried from ``x`` to the origin."""
@@ -193,7 +254,7 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
         device: torch.device | None = None,
     ) -> "geoopt.ManifoldTensor":
         """The points that geoopt draws from the same seed."""
-        # It maps vectors that are not tangent, which only its own expmap0 reads in the same way.
+        # Its own expmap0 gives the same bits.
         original = geoopt.Lorentz(self.k.detach())
         points = original.random_normal(*size, mean=mean, std=std, dtype=dtype, device=device)
         return geoopt.ManifoldTensor(points, manifold=self)
