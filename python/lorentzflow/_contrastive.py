@@ -5,10 +5,28 @@ import torch.distributed as distributed
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lorentzflow._checks import described
 from lorentzflow._native import Scalar, call, constant, gradient_mask
-from lorentzflow._ranks import agree_on_counts, is_alone, own_rows_first
+from lorentzflow._ranks import (
+    Inputs,
+    agree_on_counts,
+    describe,
+    is_alone,
+    on_all_ranks,
+    own_rows_first,
+)
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+
+
+def _check_reduction(reduction: str) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"info_nce: reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
+
+
+def _counted(target: Tensor, ignore_index: int) -> Tensor:
+    # In the labels' own dtype ignore_index would wrap around: -100 is 156 as a uint8.
+    return target.long() != ignore_index
 
 
 def contrastive(
@@ -26,8 +44,6 @@ def contrastive(
     group: ProcessGroup | None = None,
 ) -> Tensor:
     """See ``lorentzflow.info_nce``."""
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"info_nce: reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
 
     def local(rows: Tensor, columns: Tensor, both_ways: bool, how: str) -> Tensor:
         return call(
@@ -44,19 +60,39 @@ def contrastive(
         )[0]
 
     if group is None or is_alone(group):
+        _check_reduction(reduction)
         return local(x, y, symmetric, reduction)
 
-    counts = agree_on_counts(x, y, target, symmetric, ignore_index, group)
-    losses = local(x, own_rows_first(y, counts, group), False, "none")
+    def own_inputs() -> Inputs:
+        _check_reduction(reduction)
+        for name, value in (("x", x), ("y", y), ("target", x if target is None else target)):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"info_nce: {name} must be a tensor, got {described(value)}")
+        labels = None if target is None else target.long()[_counted(target, ignore_index)]
+        return describe(x, y, labels, symmetric)
+
+    device = next((rows.device for rows in (x, y) if isinstance(rows, Tensor)), torch.device("cpu"))
+    everyone = on_all_ranks(own_inputs, len(Inputs._fields), device, group).long().tolist()
+    counts = agree_on_counts([Inputs(*inputs) for inputs in everyone])
+    directions = [(x, own_rows_first(y, counts, group))]
     if symmetric:
-        losses = (losses + local(y, own_rows_first(x, counts, group), False, "none")) / 2
+        directions.append((y, own_rows_first(x, counts, group)))
+
+    losses: Tensor
+
+    def own_totals() -> Tensor:
+        nonlocal losses
+        parts = [local(rows, columns, False, "none") for rows, columns in directions]
+        losses = (parts[0] + parts[1]) / 2 if symmetric else parts[0]
+        total = losses.detach().sum().double()
+        if target is None:
+            return torch.stack([total, torch.full_like(total, losses.numel())])
+        return torch.stack([total, _counted(target, ignore_index).expand_as(losses).sum().double()])
+
+    total, rows = on_all_ranks(own_totals, 2, device, group).sum(0)
     if reduction == "none":
         return losses
-
-    own = losses.sum()
-    rows = losses.numel() if target is None else (target != ignore_index).expand_as(losses).sum()
-    totals = torch.stack([own.detach().double(), own.new_zeros((), dtype=torch.float64) + rows])
-    distributed.all_reduce(totals, group=group)
     # The value is the group's. The gradient is this rank's share, times what DDP divides by.
-    loss = totals[0] + (own - own.detach()) * distributed.get_world_size(group)
-    return (loss / totals[1] if reduction == "mean" else loss).to(own.dtype)
+    own = losses.sum()
+    loss: Tensor = total + (own - own.detach()) * distributed.get_world_size(group)
+    return (loss / rows if reduction == "mean" else loss).to(own.dtype)

@@ -1,18 +1,31 @@
 """Modules that hold the learnable parts of a hyperbolic model."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lorentzflow._native import WITH_TIME, Scalar, call
+from lorentzflow._old_checkpoints import reshape_optimizer_state_of
+from lorentzflow._ranks import GroupReference
 from lorentzflow.cones import entailment_loss
 from lorentzflow.pairs import info_nce
+
+Device = torch.device | str | int | None
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.itemsize >= 4 else torch.float32
 
 
 class Positive(torch.nn.Module):
     """A positive scalar, stored as its logarithm. Call the module to get it.
+
+    The logarithm stays in float32 when the model is cast to a half type. In bfloat16 a temperature
+    of 0.07 would move in steps of 1.6%, and an optimiser's smaller steps would all be lost.
 
     Args:
         value: where it starts.
@@ -21,20 +34,56 @@ class Positive(torch.nn.Module):
 
     log_value: Tensor
 
-    def __init__(self, value: float = 1.0, learnable: bool = True) -> None:
+    def __init__(
+        self,
+        value: float = 1.0,
+        learnable: bool = True,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         name = type(self).__name__
         if not 0 < value < math.inf:
             raise ValueError(f"{name}: value must be positive and finite, got {value}")
-        log_value = torch.tensor(math.log(value))
+        self.initial_value = float(value)
+        dtype = _at_least_float32(dtype or torch.get_default_dtype())
+        # fully_shard refuses a parameter with no dimensions.
+        log_value = torch.full((1,), math.log(value), device=device, dtype=dtype)
         if learnable:
             self.log_value = torch.nn.Parameter(log_value)
         else:
             self.register_buffer("log_value", log_value)
 
+    def reset_parameters(self) -> None:
+        """Goes back to the value that it started at."""
+        torch.nn.init.constant_(self.log_value, math.log(self.initial_value))
+
     def forward(self) -> Tensor:
         """The value, as a 0-dim tensor of at least float32."""
-        return self.log_value.to(torch.promote_types(self.log_value.dtype, torch.float32)).exp()
+        log_value = self.log_value.reshape(())
+        return log_value.to(torch.promote_types(log_value.dtype, torch.float32)).exp()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def without_rounding(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype in (tensor.dtype, _at_least_float32(result.dtype)):
+                return result
+            return tensor.to(result.device, torch.float32)
+
+        return super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        key = prefix + "log_value"
+        saved = state_dict.get(key)
+        if isinstance(saved, Tensor):
+            if saved.dim() == 0 and self.log_value.dim() == 1:
+                saved = saved.reshape(1)
+                reshape_optimizer_state_of(self)
+            state_dict[key] = saved.to(_at_least_float32(saved.dtype))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class Curvature(Positive):
@@ -46,6 +95,14 @@ class Curvature(Positive):
     """
 
 
+class _NormalLinear(torch.nn.Linear):
+    """Keeps the variance of its inputs, also when it is reset after the head that holds it."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        torch.nn.init.normal_(self.weight, std=self.in_features**-0.5)
+
+
 class LorentzHead(torch.nn.Module):
     """``expmap0(scale * linear(features))``: ``(..., in_features) -> (..., dim+1)``.
 
@@ -53,12 +110,23 @@ class LorentzHead(torch.nn.Module):
     """
 
     def __init__(
-        self, in_features: int, dim: int, bias: bool = False, scale: float | None = None
+        self,
+        in_features: int,
+        dim: int,
+        bias: bool = False,
+        scale: float | None = None,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.linear = torch.nn.Linear(in_features, dim, bias=bias)
-        torch.nn.init.normal_(self.linear.weight, std=in_features**-0.5)
-        self.scale = Positive(dim**-0.5 if scale is None else scale)
+        self.linear = _NormalLinear(in_features, dim, bias=bias, device=device, dtype=dtype)
+        self.scale = Positive(dim**-0.5 if scale is None else scale, device=device, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        """Draws new weights, and puts the scale back where it started."""
+        self.linear.reset_parameters()
+        self.scale.reset_parameters()
 
     def forward(self, features: Tensor, curv: Scalar = 1.0) -> Tensor:
         """The points for ``features``."""
@@ -66,7 +134,12 @@ class LorentzHead(torch.nn.Module):
 
 
 class InfoNCELoss(torch.nn.Module):
-    """:func:`lorentzflow.info_nce` with its options, and a temperature that may be learnt."""
+    """:func:`lorentzflow.info_nce` with its options, and a temperature that may be learnt.
+
+    A copy uses the same ``group``. A pickle records which group it was, and finds it again on use.
+    """
+
+    _group: GroupReference | None = None
 
     def __init__(
         self,
@@ -78,16 +151,31 @@ class InfoNCELoss(torch.nn.Module):
         label_smoothing: float = 0.0,
         ignore_index: int = -100,
         group: ProcessGroup | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if not 0 < temperature < math.inf:
             raise ValueError(f"InfoNCELoss: temperature must be positive, got {temperature}")
-        self.temperature = Positive(temperature, learnable)
+        self.temperature = Positive(temperature, learnable, device=device, dtype=dtype)
         self.symmetric = symmetric
         self.reduction = reduction
         self.label_smoothing = label_smoothing
         self.ignore_index = ignore_index
         self.group = group
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        """The ranks that supply negatives."""
+        return None if self._group is None else self._group.resolve()
+
+    @group.setter
+    def group(self, group: ProcessGroup | None) -> None:
+        self._group = None if group is None else GroupReference(group)
+
+    def reset_parameters(self) -> None:
+        """Puts the temperature back where it started."""
+        self.temperature.reset_parameters()
 
     def forward(
         self, x: Tensor, y: Tensor, target: Tensor | None = None, *, curv: Scalar = 1.0

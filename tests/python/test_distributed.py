@@ -1,16 +1,22 @@
-"""info_nce across processes, against one process on the whole batch."""
+"""info_nce and the modules across processes, against one process on the whole batch."""
 
+import copy
 import datetime
 import gc
 import os
+import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 import lorentzflow as lf
 from lorentzflow import _contrastive
@@ -69,11 +75,7 @@ def compare(rank, rows, columns, options, labelled=False):
     torch.testing.assert_close(tuple(p.grad for p in model.parameters()), wanted_gradients)
 
 
-def worker(rank, store):
-    torch.set_num_threads(1)
-    distributed.init_process_group(
-        "gloo", f"file://{store}", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60)
-    )
+def two_processes_match_one(rank):
     for reduction in ("mean", "sum", "none"):
         options = {"reduction": reduction, "label_smoothing": 0.1}
         compare(rank, [5, 3], [5, 3], {**options, "symmetric": True})
@@ -94,14 +96,145 @@ def worker(rank, store):
     ):
         with pytest.raises(ValueError, match="on rank 1, x or y has another dtype or shape"):
             lf.info_nce(x, y, temperature=0.1, group=distributed.group.WORLD)
+
+
+def narrow_labels(rank):
+    torch.manual_seed(rank)
+    x, y = lf.expmap0(torch.randn(4, 3)), lf.expmap0(torch.randn(200, 3))
+    loss = partial(lf.info_nce, x, y, temperature=0.5, group=distributed.group.WORLD)
+    # Each ignore_index wraps around to the first label in that dtype.
+    for dtype, label, ignore_index in [
+        (torch.uint8, 156, -100),
+        (torch.uint8, 0, 256),
+        (torch.int8, 100, -156),
+        (torch.int16, 3, 2**16 + 3),
+        (torch.int32, 3, 2**32 + 3),
+    ]:
+        target = torch.tensor([label, label, label, 7])
+        assert loss(target.to(dtype), ignore_index=ignore_index) == loss(target)
+    with pytest.raises(ValueError, match="the label 156, but y has 100 rows"):
+        lf.info_nce(x, y[:100], torch.full((4,), 156).byte(), **loss.keywords)
+
+
+def one_ranks_mistake_raises_on_all(rank):
+    x = lf.expmap0(torch.randn(3, 4))
+    good = {"x": x, "y": x, "temperature": 0.1, "group": distributed.group.WORLD}
+    for mistake, cause in [
+        ({"x": x[0]}, "must have shape"),
+        ({"y": None}, "y must be a tensor"),
+        ({"x": x[:, 1:]}, "last dimension"),
+        ({"target": torch.zeros(3)}, "target"),
+        ({"target": torch.zeros(2).long()}, "target"),
+        ({"target": torch.arange(3), "symmetric": True}, "target must be None"),
+        ({"temperature": -1.0}, "temperature"),
+        ({"curv": torch.tensor(-1.0), "reduction": "none"}, "curv"),
+        ({"reduction": "all"}, "reduction"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause if rank else "on rank 1, the call"):
+            lf.info_nce(**{**good, **(mistake if rank else {})})
+    with pytest.raises(ValueError, match="on rank 1, symmetric is True"):
+        lf.info_nce(**good, symmetric=rank == 1)
+
+    learnt, empty = x.clone().requires_grad_(), torch.zeros(0, 5)
+    for name, symmetric in (("y", False), ("x", True)):
+        sides = {side: empty.clone().requires_grad_(side != name) for side in "xy"}
+        sides = sides if rank else {"x": learnt, "y": learnt}
+        with pytest.raises(ValueError, match=f"on rank 1, {name} needs no gradient, but on rank 0"):
+            lf.info_nce(**{**good, **sides}, symmetric=symmetric)
+    with torch.set_grad_enabled(rank == 0), pytest.raises(ValueError, match="needs no gradient"):
+        lf.info_nce(**{**good, "y": learnt})
+
+    # What the message advises gives the right gradients.
+    rows = empty.requires_grad_() if rank else learnt
+    (found,) = torch.autograd.grad(lf.info_nce(**{**good, "x": rows, "y": rows}), rows)
+    (wanted,) = torch.autograd.grad(lf.info_nce(learnt, learnt, temperature=0.1), learnt)
+    torch.testing.assert_close(found, 2 * wanted[: len(rows)])
+
+
+def copies_keep_their_group(rank):
+    torch.manual_seed(rank)
+    x, y = lf.expmap0(torch.randn(2, 5, 3))
+    alone = [distributed.new_group([k]) for k in range(2)][rank]
+    for group in (distributed.group.WORLD, alone):
+        loss = lf.nn.InfoNCELoss(0.3, learnable=True, group=group)
+        averaged = AveragedModel(loss)
+        averaged.update_parameters(loss)
+        for made in (copy.deepcopy(loss), averaged.module, pickle.loads(pickle.dumps(loss))):
+            assert made.group is group
+            assert made(x, y) == loss(x, y)
+
+    pickles = [None, None]
+    distributed.all_gather_object(pickles, loss)
+    foreign = pickles[1 - rank]
+    with pytest.raises(RuntimeError, match=rf"ranks \[{1 - rank}\].*set its group"):
+        foreign(x, y)
+    foreign.group = alone
+    assert foreign(x, y) == loss(x, y)
+
+
+class Towers(torch.nn.Module):
+    def __init__(self, group):
+        super().__init__()
+        self.head, self.curv = lf.nn.LorentzHead(6, 4), lf.nn.Curvature(0.7)
+        self.loss = lf.nn.InfoNCELoss(0.3, learnable=True, symmetric=True, group=group)
+
+    def forward(self, features):
+        curv = self.curv()
+        return self.loss(*self.head(features, curv), curv=curv)
+
+
+def sharding_keeps_the_gradients(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    for parts, dtype in [
+        ([], torch.float32),
+        (["head", "curv", "loss"], torch.float32),
+        # One fully_shard call takes one dtype, and the logarithms stay in float32.
+        (["head.scale", "curv", "loss"], torch.bfloat16),
+    ]:
+        torch.manual_seed(0)
+        whole, features = Towers(None).to(dtype), torch.randn(2, 8, 6, dtype=dtype)
+        sharded = Towers(distributed.group.WORLD).to(dtype)
+        sharded.load_state_dict(whole.state_dict())
+        for name in parts:
+            fully_shard(sharded.get_submodule(name), mesh=mesh)
+        fully_shard(sharded, mesh=mesh)
+        found, wanted = sharded(features.chunk(2, dim=1)[rank]), whole(features)
+        (found + wanted).backward()
+        torch.testing.assert_close(found, wanted)
+        for ours, theirs in zip(sharded.parameters(), whole.parameters(), strict=True):
+            error = (ours.grad.full_tensor() - theirs.grad).norm()
+            assert error <= 8 * torch.finfo(dtype).eps * theirs.grad.norm()
+
+    with torch.device("meta"):
+        curvature = lf.nn.Curvature(0.7)
+    fully_shard(curvature, mesh=mesh).to_empty(device="cpu").reset_parameters()
+    assert curvature().item() == pytest.approx(0.7)
+
+
+def worker(rank, store, check):
+    torch.set_num_threads(1)
+    distributed.init_process_group(
+        "gloo", f"file://{store}", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60)
+    )
+    check(rank)
     distributed.barrier()
     gc.collect()
     distributed.destroy_process_group()
 
 
-def test_two_processes_match_one(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "check",
+    [
+        two_processes_match_one,
+        narrow_labels,
+        one_ranks_mistake_raises_on_all,
+        copies_keep_their_group,
+        sharding_keeps_the_gradients,
+    ],
+)
+def test_on_two_ranks(check, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.spawn(worker, (tmp_path / "store", check), nprocs=2)
 
 
 def test_the_collectives_run_on_one_nccl_rank(gpu_backend, tmp_path, monkeypatch):
