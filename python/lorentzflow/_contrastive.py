@@ -17,6 +17,7 @@ from lorentzflow._ranks import (
 )
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # TorchScript is deprecated
 
 
 def _check_reduction(reduction: str) -> None:
@@ -55,7 +56,8 @@ def contrastive(
                 int(both_ways),
                 _REDUCTIONS[how],
                 ignore_index,
-                gradient_mask(rows, columns, curv, temperature),
+                # A trace is run with and without gradients, so it leaves them all to backward.
+                0 if _is_tracing() else gradient_mask(rows, columns, curv, temperature),
             ),
         )[0]
 

@@ -14,6 +14,11 @@ from lorentzflow._ranks import GroupReference
 from lorentzflow.cones import entailment_loss
 from lorentzflow.pairs import info_nce
 
+# torch.fx.symbolic_trace records these as calls; it cannot follow their checks.
+torch.fx.wrap("call")
+torch.fx.wrap("entailment_loss")
+torch.fx.wrap("info_nce")
+
 Device = torch.device | str | int | None
 
 

@@ -277,7 +277,7 @@ def test_compiles_to_one_graph(name):
     values = [value.float() for value in arguments(METHODS[name], *free_values())]
 
     def function(*values):
-        return run(ours, name, *values)
+        return run(ours, name, *values) + values[0].mean()  # inner has no gradient for its point
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(gradients(compiled, values), gradients(function, values))

@@ -79,6 +79,27 @@ def test_values_are_kept(name, action):
     assert torch.equal(ACTIONS[action](module)(*inputs), wanted)
 
 
+@pytest.mark.parametrize("tracer", ["fx", "jit", "export"])
+@pytest.mark.parametrize("name", MODULES)
+def test_a_trace_has_the_modules_values_and_gradients(name, tracer):
+    module, inputs = made(name)
+    if tracer == "fx":
+        traced = torch.fx.symbolic_trace(module)
+    elif tracer == "export":
+        traced = torch.export.export(module, inputs).module()
+    elif hasattr(torch.jit, "trace"):
+        traced = torch.jit.trace(module, inputs)
+    else:
+        pytest.skip("this torch has no torch.jit.trace")
+
+    def results(module):
+        rows = [(2 * value).requires_grad_() for value in inputs]
+        result, leaves = module(*rows), [*rows, *module.parameters()]
+        return result, torch.autograd.grad(result.sum(), leaves) if leaves else ()
+
+    torch.testing.assert_close(results(traced), results(module))
+
+
 @pytest.mark.parametrize("name", WITH_STATE)
 @pytest.mark.parametrize("order", ["outermost", "parents first", "children first"])
 def test_reset_parameters_after_the_meta_device(name, order):
