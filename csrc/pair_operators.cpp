@@ -94,7 +94,10 @@ class Select final : public Operator {
     const at::Tensor all_rows = y.reshape({-1, y.size(-1)});
     const at::Tensor first_rows = at::arange(0, all_rows.size(0), y.size(-2), saved[0].options())
                                       .view(with_trailing(y.sizes().slice(0, y.dim() - 2), {1, 1}));
-    const at::Tensor chosen = (saved[0] + first_rows).flatten();
+    // On a GPU an index out of range is an assertion, after which the process can run nothing.
+    const at::Tensor columns =
+        launch.backend.host_memory ? saved[0] : saved[0].clamp(0, y.size(-2) - 1);
+    const at::Tensor chosen = (columns + first_rows).flatten();
     const at::Tensor partners =
         all_rows.index_select(0, chosen).view(with_trailing(upstream.sizes(), y.size(-1)));
 

@@ -1,7 +1,7 @@
 """torch.ops.lorentzflow, called directly: each op's valid call, with one thing changed."""
 
 import math
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -106,7 +106,7 @@ def test_released_ops_keep_their_arguments_and_outputs():
     assert {name: counts(*call) for name, call in valid_calls().items()} == wanted
 
 
-def other_tensors(x, any_integers=True):
+def other_tensors(x):
     yield from (x.to(dtype) for dtype in (torch.float64, torch.half, torch.int32, torch.bool))
     yield x.to(torch.cfloat).conj()
     yield from (x.to("meta"), x.to_sparse(), x[None], x[..., None], x.new_ones(()), x.new_ones(0))
@@ -116,7 +116,7 @@ def other_tensors(x, any_integers=True):
             x.narrow(dim, 0, min(1, x.size(dim))),
             torch.cat([x, x], dim),
         )
-    if any_integers and not x.is_floating_point():
+    if not x.is_floating_point():
         yield from (torch.full_like(x, value) for value in (-7, 1000, 2**62))
 
 
@@ -145,7 +145,9 @@ def outcome(op, *arguments):
     try:
         return op(*arguments)
     except (*REFUSALS[op], NotImplementedError) as error:
-        if "INTERNAL ASSERT" in str(error):
+        # The simulated GPU leaves PyTorch's own ops to the CPU, which raises where a GPU asserts.
+        asserts = "index out of range" in str(error) and lf.build_info()["cpu_isa"] == "simulated"
+        if asserts or "INTERNAL ASSERT" in str(error):
             raise
         return None
 
@@ -188,10 +190,7 @@ def test_other_gradients_and_saved_tensors_are_refused_or_fit(backend, name):
     _, inputs, *rest = valid_calls()[name]
     arguments = (name, list(map(backend.put, inputs)), *rest)
     upstream, saved, wanted = backward_of(arguments)
-    # These two give their saved indices to PyTorch. On a GPU it checks them by an assertion, after
-    # which the process can run nothing more.
-    asserts = backend.device == "cuda" and name in ("nearest", "diameter")
-    for other in other_lists([upstream, *saved], partial(other_tensors, any_integers=not asserts)):
+    for other in other_lists([upstream, *saved], other_tensors):
         found = outcome(BACKWARD, *arguments, other[0] if other else None, other[1:], wanted)
         assert_gradients_fit(found, inputs, wanted)
     for mask in (0, -1, 2**62, -(2**63), *(1 << k for k in range(len(inputs) + 1))):

@@ -113,12 +113,13 @@ def sample(
 
     def last_correction(euler: Tensor, half: Tensor, index: int, dt: float) -> Tensor:
         """A field such as (goal − z)/(1 − t) has no value at the end: Euler's step then stands."""
+        spoilt = ~_finite_samples(euler)  # already, so the field is not to blame
         if not torch.is_grad_enabled():
             heun = move(half, velocities(euler, index), dt / 2)
-            return torch.where(_finite_samples(heun).view(per_sample), heun, euler)
+            return torch.where((spoilt | _finite_samples(heun)).view(per_sample), heun, euler)
         # A NaN that `where` discards still spoils gradients, so the graph must never meet one.
         with torch.no_grad():
-            defined = _finite_samples(move(half, velocities(euler, index), dt / 2))
+            defined = spoilt | _finite_samples(move(half, velocities(euler, index), dt / 2))
         t = torch.where(defined, time(index), time(index - 1))
         heun = move(half, velocities(euler, index, t), dt / 2)
         return torch.where(defined.view(per_sample), heun, euler)

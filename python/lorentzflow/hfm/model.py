@@ -1,6 +1,5 @@
 """Everything that a classifier learns, and the way from features to a rollout."""
 
-import math
 from typing import NamedTuple, cast
 
 import torch
@@ -13,6 +12,7 @@ from lorentzflow.hfm.field import ResidualField
 from lorentzflow.hfm.lengths import ANY_LENGTH, Range, l2_normalize, stereographic
 from lorentzflow.hfm.settings import Settings
 from lorentzflow.hfm.spaces import FlatSpace, Hyperboloid, Space
+from lorentzflow.rollouts import default_radius_factor, paper_radius_factor
 
 
 class Layout(NamedTuple):
@@ -26,16 +26,6 @@ class Layout(NamedTuple):
 def unit(vectors: Tensor) -> Tensor:
     """Rows of length 1, as float32. Zero rows stay zero."""
     return normalize(vectors, dim=-1, eps=torch.finfo(vectors.dtype).tiny).float()
-
-
-def paper_stop_factor(classes: int) -> float:
-    """The paper's stopping radius, as a share of the prototypes' diameter."""
-    return 0.5 * math.log10(classes)
-
-
-def default_stop_factor(classes: int) -> float:
-    """The paper's, up to half the diameter: a wider radius stops rows before they move."""
-    return min(paper_stop_factor(classes), 0.5)
 
 
 class FlowModel(nn.Module):
@@ -116,9 +106,9 @@ class FlowModel(nn.Module):
             return 0.0
         factor = self.settings.stop_factor
         if factor is None:
-            factor = default_stop_factor(len(layout.prototypes))
+            factor = default_radius_factor(len(layout.prototypes))
         elif isinstance(factor, str):
-            factor = paper_stop_factor(len(layout.prototypes))
+            factor = paper_radius_factor(len(layout.prototypes))
         return factor * layout.space.diameter(layout.prototypes)
 
     def rollout(
