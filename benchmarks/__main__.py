@@ -139,6 +139,8 @@ def hold_to(isa: str) -> None:
         "ATEN_CPU_CAPABILITY": "default" if isa == "baseline" else isa,
         "MKL_ENABLE_INSTRUCTIONS": "SSE4_2" if isa == "baseline" else isa.upper(),
         "ONEDNN_MAX_CPU_ISA": {"baseline": "SSE41", "avx2": "AVX2"}.get(isa, "ALL"),
+        # Inductor's cache ignores the level, and code cached at another one crashes.
+        "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parents[1] / "build" / f"inductor-{isa}"),
     }
     if not wanted.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | wanted)
