@@ -214,12 +214,12 @@ def clamped_expmap0(u, curv):
     return ref.expmap0(u / (radius / math.asinh(2**15)).clamp(min=1), curv)[..., 1:]
 
 
-def geoopt_call(method, reference, kinds, draw, **traits):
+def geoopt_call(method, reference, kinds, draw, before=(), **traits):
     pytest.importorskip("lorentzflow.compat.geoopt", exc_type=ImportError)
 
     def fused(*rows):
         manifold = compat.geoopt.Lorentz(torch.tensor(1 / draw.curv, dtype=torch.float64))
-        return getattr(manifold.to(rows[0].device), method)(*rows)
+        return getattr(manifold.to(rows[0].device), method)(*before, *rows)
 
     return row_call(fused, partial(reference, curv=draw.curv), kinds, draw, **traits)
 
@@ -333,6 +333,15 @@ def from_origin(reference):
     return lambda x, *rest, curv: reference(torch.zeros_like(x), x, *rest, curv)
 
 
+def transport0_with_time(y, u, curv):
+    time = torch.cat([u[..., :1], torch.zeros_like(u[..., 1:])], -1)
+    return ref.transport(torch.zeros_like(y), y, u, curv) + time
+
+
+def product_of_vectors(u, v, curv):
+    return (u[..., 1:] * v[..., 1:]).sum(-1) - u[..., 0] * v[..., 0]
+
+
 meru = compat.meru
 ROW_CALLS = {
     **{op.name: partial(table_call, op) for op in ROW_OPS},
@@ -341,9 +350,11 @@ ROW_CALLS = {
     "meru.half_aperture": partial(row_call, meru.half_aperture, lifted(ref.half_aperture), "xk"),
     "meru.oxy_angle": partial(row_call, meru.oxy_angle, lifted(ref.exterior_angle), "xxk"),
     "geoopt.dist2": partial(geoopt_call, "dist2", ref.sqdist, "pp"),
-    "geoopt.inner": partial(geoopt_call, "inner", ref.tangent_inner, "pvv"),
+    "geoopt.inner": partial(geoopt_call, "inner", product_of_vectors, "vv", before=[None]),
     "geoopt.logmap0": partial(geoopt_call, "logmap0", from_origin(ref.logmap), "p"),
-    "geoopt.transp0": partial(geoopt_call, "transp0", from_origin(ref.transport), "pv"),
+    "geoopt.transp0": partial(
+        geoopt_call, "transp0", transport0_with_time, "pv", rounds_on_the_way=True
+    ),
     "geoopt.proju": partial(
         geoopt_call, "proju", ref.project_tangent, "pv", rounds_on_the_way=True
     ),
