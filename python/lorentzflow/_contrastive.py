@@ -15,7 +15,7 @@ from lorentzflow._ranks import (
     on_all_ranks,
     own_rows_first,
 )
-from lorentzflow._shared_sides import one_sided
+from lorentzflow._shared_sides import counted, one_sided
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _is_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # TorchScript is deprecated
@@ -24,11 +24,6 @@ _is_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # TorchScript is 
 def _check_reduction(reduction: str) -> None:
     if reduction not in _REDUCTIONS:
         raise ValueError(f"info_nce: reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
-
-
-def _counted(target: Tensor, ignore_index: int) -> Tensor:
-    # In the labels' own dtype ignore_index would wrap around: -100 is 156 as a uint8.
-    return target.long() != ignore_index
 
 
 def contrastive(
@@ -79,7 +74,7 @@ def contrastive(
         for name, value in (("x", x), ("y", y), ("target", x if target is None else target)):
             if not isinstance(value, Tensor):
                 raise TypeError(f"info_nce: {name} must be a tensor, got {described(value)}")
-        labels = None if target is None else target.long()[_counted(target, ignore_index)]
+        labels = None if target is None else target.long()[counted(target, ignore_index)]
         return describe(x, y, labels, symmetric)
 
     device = next((rows.device for rows in (x, y) if isinstance(rows, Tensor)), torch.device("cpu"))
@@ -98,7 +93,7 @@ def contrastive(
         total = losses.detach().sum().double()
         if target is None:
             return torch.stack([total, torch.full_like(total, losses.numel())])
-        return torch.stack([total, _counted(target, ignore_index).expand_as(losses).sum().double()])
+        return torch.stack([total, counted(target, ignore_index).expand_as(losses).sum().double()])
 
     total, rows = on_all_ranks(own_totals, 2, device, group).sum(0)
     if reduction == "none":

@@ -99,11 +99,14 @@ def one_sided(
     losses = torch.cat([one_sided(loss, batch.x, *part, "none", ignore_index) for part in parts], k)
     if reduction == "none":
         return losses
-    return (
-        losses.sum() / (labels.long() != ignore_index).sum()
-        if reduction == "mean"
-        else losses.sum()
-    )
+    total = losses.sum()
+    return total / counted(labels, ignore_index).sum() if reduction == "mean" else total
+
+
+def counted(target: Tensor, ignore_index: int) -> Tensor:
+    """The labels that are not ignored, as a mask."""
+    # In the labels' own dtype ignore_index would wrap around: -100 is 156 as a uint8.
+    return target.long() != ignore_index
 
 
 def _labels_fit(target: Tensor | None, rows: list[int], classes: int) -> bool:
