@@ -12,10 +12,10 @@ inline constexpr int kMmaDepth = 16;
 inline constexpr int kStageDepth = 32;
 
 // Relative to ‖x‖·‖y‖, in units of the roundoff u:
-//   8                 a low half is rounded by 2u on each side, and low·low, at most 4u, is left
-//   out min(dim, 16) + 4  an A100 cuts each term by u and each sum of 8 by 2u; an H100 by half as
-//   much 1                 the same cuts in the two small products dim / 16          the additions
-//   in float32
+// - 8: a low half is rounded by 2u on each side, and low·low, at most 4u, is left out.
+// - min(dim, 16) + 4: an A100 cuts each term by u and each sum of 8 by 2u; an H100 by half as much.
+// - 1: the same cuts in the two small products.
+// - dim / 16: the additions in float32.
 inline double tensor_product_error(int64_t dim) {
   const int64_t roundoffs = 8 + least(dim, kMmaDepth) + 4 + 1 + dim / kMmaDepth;
   return kRoundoff<float> * double(roundoffs);
