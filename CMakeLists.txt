@@ -32,6 +32,7 @@ endif()
 
 include_directories("${PROJECT_SOURCE_DIR}")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
+include(cmake/GccIpaBug.cmake)
 if(LF_STRICT)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
                       "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-Werror;-Werror=all-warnings>")
@@ -67,11 +68,10 @@ function(add_cpu_levels list prefix)
   set(avx512_options -mfma -mf16c -mavx512f -mavx512dq -mavx512vl -mavx512bw)
   add_library(${prefix}dispatch OBJECT ${cpu}/dispatch.cpp)
   list(APPEND ${list} ${prefix}dispatch)
-  # GCC 12 can take a strided copy loop for a null dereference, and then drop calls to its function.
-  set(options -fno-math-errno -ffp-contract=fast
-              "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-modref>" "$<$<CXX_COMPILER_ID:GNU>:-fno-ipa-pure-const>")
+  set(options -fno-math-errno -ffp-contract=fast)
   foreach(level ${levels})
-    add_backend(${list} ${prefix}${level} ${cpu}/rows.cpp ${cpu}/backend.cpp ${cpu}/flow.cpp
+    add_backend(${list} ${prefix}${level} ${cpu}/row/engine.cpp ${cpu}/backend.cpp
+                ${cpu}/flow/engine.cpp
                 NAMESPACE ${level}
                 OPTIONS ${options} ${${level}_options} ${arg_OPTIONS})
   endforeach()
@@ -101,11 +101,8 @@ if(LF_EXTENSION)
   target_link_directories(torch_libraries INTERFACE "${TORCH_DIR}/lib")
   target_link_libraries(torch_libraries INTERFACE c10 torch_cpu torch_python)
 
-  Python_add_library(_C MODULE WITH_SOABI
-    csrc/arguments.cpp csrc/contrast_operators.cpp csrc/flow_arguments.cpp csrc/flow_operators.cpp
-    csrc/hfm_operators.cpp csrc/host_memory.cpp csrc/interrupts.cpp csrc/launch.cpp csrc/module.cpp
-    csrc/motion_operators.cpp csrc/operator.cpp csrc/pair_arguments.cpp csrc/pair_operators.cpp
-    csrc/registration.cpp csrc/rollout_operators.cpp csrc/row_operators.cpp)
+  file(GLOB_RECURSE glue CONFIGURE_DEPENDS csrc/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${glue})
   # Without OpenMP, at::parallel_for silently runs on one thread.
   target_link_libraries(_C PRIVATE ${cpu_kernels} OpenMP::OpenMP_CXX torch_libraries)
   # Importing torch first loads every library that the extension needs.
@@ -114,10 +111,12 @@ if(LF_EXTENSION)
 
   if(LF_WITH_CUDA)
     message(STATUS "lorentzflow: building CUDA kernels for ${LF_CUDA_ARCHS}")
-    add_backend(cuda_kernels cuda kernels/cuda/rows.cu kernels/cuda/backend.cu kernels/cuda/flow.cu
+    add_backend(cuda_kernels cuda kernels/cuda/row/engine.cu kernels/cuda/backend.cu
+                kernels/cuda/flow/engine.cu
                 NAMESPACE gpu OPTIONS --extended-lambda --expt-relaxed-constexpr)
     target_link_libraries(_C PRIVATE ${cuda_kernels} CUDA::cudart ${LF_CUBLAS} c10_cuda torch_cuda)
-    set_source_files_properties(csrc/launch.cpp PROPERTIES COMPILE_DEFINITIONS LF_WITH_CUDA)
+    set_source_files_properties(csrc/runtime/launch.cpp
+                                PROPERTIES COMPILE_DEFINITIONS LF_WITH_CUDA)
   else()
     message(WARNING "lorentzflow: building for the CPU only, because ${LF_CPU_ONLY_REASON}")
   endif()

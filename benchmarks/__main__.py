@@ -20,7 +20,7 @@ import torch
 import lorentzflow as lf
 from benchmarks import fixed, memory, report, sweep
 from benchmarks.cells import Cell
-from benchmarks.contests import contest
+from benchmarks.comparisons import comparison
 from benchmarks.harness import hardware, keep_pages, measure
 from benchmarks.report import Record
 from lorentzflow import _C
@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> Record:
         torch.manual_seed(0)
         seconds = options.seconds or (SWEEP_SECONDS if swept else FIXED_SECONDS)
         try:
-            times = measure(contest(cell, device, options.inductor), device, seconds, prune=True)
+            times = measure(comparison(cell, device, options.inductor), device, seconds, prune=True)
         except Exception as error:  # one cell must not cost the whole run
             traceback.print_exc()
             record["failures"].append(f"{cell.name}, {cell.size}: {error!r:.200}")

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import simulated_gpu
-from benchmarks import contests, pairs
+from benchmarks import comparisons, pairs
 from benchmarks.cells import Cell
 
 # Of one multiprocessor.
@@ -43,15 +43,17 @@ def cells(side: int) -> Iterator[Cell]:
 
 def count(cell: Cell, arch: int) -> tuple[str, simulated_gpu.Counts]:
     """A line of the table, and its counts."""
-    work = contests.build(cell, torch.device("cpu"))
-    run = contests.runner(work.ours, work.inputs)
+    work = comparisons.build(cell, torch.device("cpu"))
+    run = comparisons.runner(work.ours, work.inputs)
     with simulated_gpu.on(arch) as counts:
         run()
-    results = contests.as_tuple(work.ours(*work.inputs))
-    moved = sum(map(contests.total_bytes, (work.inputs, results, contests.leaves(work.inputs))))
-    is_pair = contests.OPS[cell.op].family in ("pairs", "square", "fixed")
+    results = comparisons.as_tuple(work.ours(*work.inputs))
+    moved = sum(
+        map(comparisons.total_bytes, (work.inputs, results, comparisons.leaves(work.inputs)))
+    )
+    is_pair = comparisons.OPS[cell.op].family in ("pairs", "square", "fixed")
     if cell.backward and not is_pair:  # a second pass reads the inputs again, and a gradient
-        moved += contests.total_bytes([*work.inputs, *results])
+        moved += comparisons.total_bytes([*work.inputs, *results])
     steps = pairs.MOVES + 1 if cell.op == "rollout" else 1
     entries = steps * cell.shape[0] * cell.shape[1] if is_pair else 0
     macs = entries * cell.shape[-1] * (3 if cell.backward else 1)

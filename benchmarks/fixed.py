@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import adapters, rows
 from benchmarks.cells import Cell
-from benchmarks.contests import OPS
+from benchmarks.comparisons import OPS
 from benchmarks.flow import FEATURES
 
 # A cell that beats its baseline also holds within this multiple of its limit.

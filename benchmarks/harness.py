@@ -19,7 +19,7 @@ Run = Callable[[], object]
 OURS = "lorentzflow"
 LIMIT = "limit"
 # Ours, the baselines, and perhaps the limit: a plain pass over the same bytes, or the bare GEMMs.
-Contest = dict[str, Run]
+Comparison = dict[str, Run]
 
 
 def keep_pages() -> None:
@@ -98,26 +98,26 @@ def _not_worth_repeating(probes: dict[str, list[float]]) -> set[str]:
 
 
 def measure(
-    contest: Contest, device: torch.device, seconds: float, prune: bool = False
+    comparison: Comparison, device: torch.device, seconds: float, prune: bool = False
 ) -> dict[str, dict[str, float]]:
     """Each contender's median time in µs, and its interquartile range as a share of that.
 
     With ``prune``, two calls are all that is timed of a baseline that takes three times as long as
     another, and of any other contender that takes over five seconds.
     """
-    probes = {name: _probe(run, device) for name, run in contest.items()}
+    probes = {name: _probe(run, device) for name, run in comparison.items()}
     dropped = _not_worth_repeating(probes) if prune else set()
     once = {name: min(times) for name, times in probes.items() if name not in dropped}
     calls = {name: max(1, int(2e-3 / once[name])) if device.type == "cpu" else 1 for name in once}
     # An untimed call first, or a short run would depend on what the one before it left in cache.
     primed = {name for name in once if device.type == "cpu" and once[name] < 0.02}
     round_seconds = sum(max(once[name] * (calls[name] + (name in primed)), 2e-4) for name in once)
-    samples = {name: probes[name] if name in dropped else [] for name in contest}
+    samples = {name: probes[name] if name in dropped else [] for name in comparison}
     for _ in range(min(200, max(5 if round_seconds < 2 else 3, int(seconds / round_seconds)))):
         for name in once:
             if name in primed:
-                contest[name]()
-            samples[name].append(_seconds_per_call(contest[name], calls[name], device))
+                comparison[name]()
+            samples[name].append(_seconds_per_call(comparison[name], calls[name], device))
     quartiles = {name: statistics.quantiles(times, n=4) for name, times in samples.items()}
     return {
         name: {"us": median * 1e6, "spread": (high - low) / median}

@@ -29,7 +29,9 @@ def jobs(geometry: str, device: torch.device) -> dict[str, Run]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="by default the GPU, if there is one")
-    parser.add_argument("--seconds", type=float, default=10.0, help="for each of the two contests")
+    parser.add_argument(
+        "--seconds", type=float, default=10.0, help="for each of the two comparisons"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
     options = parser.parse_args()
     device = pick_device(options.device)

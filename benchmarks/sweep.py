@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import combinations, islice
 
 from benchmarks.cells import DTYPES, LAYOUTS, WAYS, Cell, Op
-from benchmarks.contests import OPS
+from benchmarks.comparisons import OPS
 from benchmarks.flow import FEATURES, JOINTS
 
 CELLS = 130

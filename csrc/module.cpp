@@ -1,89 +1,94 @@
-// The Python module. `call` reaches the dispatcher without torch.ops' boxing, which would take
-// longer than a small kernel does.
+// The Python module. Importing it registers the ops.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/python_numbers.h>
+#include <torch/csrc/utils/python_strings.h>
 
-#include "csrc/launch.h"
-#include "kernels/cuda/tuning.h"
+#include "csrc/runtime/launch.h"
+#include "kernels/api/tuning.h"
 
 namespace lf {
 namespace {
 
 namespace py = pybind11;
 
-py::handle has_torch_function;  // set at import, and never released
-
-// A tensor whose class leaves torch's functions as they are.
-bool is_plain_tensor(PyObject* object) {
-  if (THPVariable_CheckExact(object)) return true;
-  if (!THPVariable_Check(object)) return false;
-  return !has_torch_function(py::handle(object)).cast<bool>();
+// False for anything but the plainest object of that type.
+bool convert(PyObject* object, const c10::Type& type, c10::IValue& out) {
+  switch (type.kind()) {
+    case c10::TypeKind::OptionalType:
+      out = {};
+      return object == Py_None || convert(object, *type.containedType(0), out);
+    case c10::TypeKind::TensorType:
+      return THPVariable_CheckExact(object) && (out = THPVariable_Unpack(object), true);
+    case c10::TypeKind::FloatType:
+      return PyFloat_Check(object) && (out = PyFloat_AS_DOUBLE(object), true);
+    case c10::TypeKind::BoolType:
+      return PyBool_Check(object) && (out = object == Py_True, true);
+    case c10::TypeKind::IntType:
+      return PyLong_Check(object) && (out = THPUtils_unpackLong(object), true);
+    case c10::TypeKind::StringType:
+      return PyUnicode_Check(object) && (out = THPUtils_unpackString(object), true);
+    default:
+      return false;
+  }
 }
 
-// call(op: str, tensors: tuple, scalars: tuple, settings: tuple) -> tuple of tensors, or None for
-// any argument that is not a plain tensor or number, and under a TorchFunctionMode. Those are left
-// to the Python side.
-template <auto Dispatch>
-PyObject* call(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+// call(name, args, kwargs) is torch.ops.lorentzflow.<name>(*args, **kwargs), whose overhead exceeds
+// a small kernel's time. It returns None where that could do more: for a tensor subclass, under a
+// TorchFunctionMode, and for any argument that needs converting or is wrong.
+PyObject* call(PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 4 && PyUnicode_Check(arguments[0]) && PyTuple_Check(arguments[1]) &&
-                       PyTuple_Check(arguments[2]) && PyTuple_Check(arguments[3]),
-                   "call takes a name and three tuples");
+  TORCH_CHECK_TYPE(
+      count == 3 && PyUnicode_Check(given[0]) && PyTuple_Check(given[1]) && PyDict_Check(given[2]),
+      "call takes a name, a tuple and a dict");
   if (at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
-  const auto items = [&](int index) {
-    return c10::ArrayRef<PyObject*>(PySequence_Fast_ITEMS(arguments[index]),
-                                    PyTuple_GET_SIZE(arguments[index]));
-  };
-  c10::SmallVector<at::Tensor, 8> inputs;
-  c10::SmallVector<double, 4> numbers;
-  c10::SmallVector<int64_t, 8> settings{0};
-  for (PyObject* tensor : items(1)) {
-    if (!is_plain_tensor(tensor)) Py_RETURN_NONE;
-    inputs.push_back(THPVariable_Unpack(tensor));
-  }
-  for (PyObject* scalar : items(2)) {
-    if (PyFloat_Check(scalar) || PyLong_Check(scalar)) {
-      numbers.push_back(PyFloat_AsDouble(scalar));
-    } else if (is_plain_tensor(scalar)) {
-      settings[0] |= int64_t{1} << numbers.size();
-      numbers.push_back(0);
-      inputs.push_back(THPVariable_Unpack(scalar));
+  const c10::OperatorHandle& handle =
+      handle_of(find_operator(THPUtils_unpackStringView(given[0])), Pass::kForward);
+  const std::vector<c10::Argument>& schema = handle.schema().arguments();
+  const Py_ssize_t positional = PyTuple_GET_SIZE(given[1]);
+  if (positional > std::ssize(schema)) Py_RETURN_NONE;
+
+  torch::jit::Stack stack(schema.size());
+  for (Py_ssize_t k = 0; k < std::ssize(schema); ++k) {
+    if (k < positional) {
+      if (!convert(PyTuple_GET_ITEM(given[1], k), *schema[k].type(), stack[k])) Py_RETURN_NONE;
+    } else if (const std::optional<c10::IValue>& fallback = schema[k].default_value()) {
+      stack[k] = *fallback;
     } else {
       Py_RETURN_NONE;
     }
   }
-  for (PyObject* setting : items(3)) {
-    if (!PyLong_Check(setting)) Py_RETURN_NONE;
-    settings.push_back(PyLong_AsLongLong(setting));
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(given[2], &position, &name, &value) != 0;) {
+    const std::optional<int> k =
+        handle.schema().argumentIndexWithName(THPUtils_unpackStringView(name));
+    if (!k || !convert(value, *schema[*k].type(), stack[*k])) Py_RETURN_NONE;
   }
-  const char* op = PyUnicode_AsUTF8(arguments[0]);
-  if (PyErr_Occurred()) return nullptr;
-
-  Tensors outputs;
   {
     const py::gil_scoped_release unlocked;
-    outputs = Dispatch({op, inputs, numbers, settings});
+    handle.callBoxed(stack);
   }
-  py::tuple result(outputs.size());
-  for (std::size_t k = 0; k < outputs.size(); ++k) {
-    PyObject* wrapped = THPVariable_Wrap(outputs[k]);
-    if (!wrapped) return nullptr;
-    PyTuple_SET_ITEM(result.ptr(), k, wrapped);
-  }
-  return result.release().ptr();
+  if (stack.size() == 1) return THPVariable_Wrap(stack[0].toTensor());
+  py::tuple outputs(stack.size());
+  for (std::size_t k = 0; k < stack.size(); ++k) outputs[k] = py::cast(stack[k].toTensor());
+  return outputs.release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
-std::vector<std::string> argument_names(const std::string& op) {
-  const Signature& signature = find_operator(op).signature;
-  std::vector<std::string> names;
-  names.reserve(signature.tensors.size() + signature.scalars.size());
-  for (const Parameter& tensor : signature.tensors) names.emplace_back(tensor.name);
-  for (const Parameter& scalar : signature.scalars) names.emplace_back(scalar.name);
-  return names;
+// For each op, the names of its inputs as errors give them, and their core dimensions.
+py::dict declarations() {
+  py::dict out;
+  for (const auto& op : all_operators()) {
+    py::list inputs;
+    for (const Input& input : op->inputs)
+      inputs.append(py::make_tuple(input.in_errors, input.core_dims));
+    out[op->name] = py::make_tuple(op->in_errors, inputs);
+  }
+  return out;
 }
 
 py::dict cpu_levels() {
@@ -100,8 +105,8 @@ void tune(const std::optional<py::capsule>& backend, const py::kwargs& changes) 
       {"tensor_cores_from", &PairTuning::tensor_cores_from},
       {"panel_entries", &PairTuning::panel_entries},
       {"panel_rows", &PairTuning::panel_rows},
-      {"blocks_wanted", &PairTuning::blocks_wanted},
-      {"line_max_work", &PairTuning::line_max_work},
+      {"target_blocks", &PairTuning::target_blocks},
+      {"per_row_max_work", &PairTuning::per_row_max_work},
       {"chord_max_columns", &PairTuning::chord_max_columns}};
   const Backend* chosen = backend ? backend->get_pointer<const Backend>() : gpu_backend();
   TORCH_CHECK_VALUE(chosen && chosen->tuning, "only a GPU's back end can be tuned");
@@ -116,18 +121,12 @@ void tune(const std::optional<py::capsule>& backend, const py::kwargs& changes) 
 }  // namespace lf
 
 PYBIND11_MODULE(_C, module) {
-  lf::has_torch_function =
-      pybind11::object(
-          pybind11::module_::import("torch.overrides").attr("has_torch_function_unary"))
-          .release();
-  const auto fast = [](const char* name, auto* function) {
-    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
-                       METH_FASTCALL, nullptr};
-  };
   static PyMethodDef methods[] = {
-      fast("call", &lf::call<lf::dispatch>), fast("call_terms", &lf::call<lf::dispatch_terms>), {}};
+      {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(lf::call)), METH_FASTCALL,
+       nullptr},
+      {}};
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw pybind11::error_already_set();
-  module.def("argument_names", lf::argument_names);
+  module.def("declarations", lf::declarations);
   module.def("cpu_isa", [] { return lf::cpu_backend().name; });
   module.def("cpu_levels", lf::cpu_levels);
   module.def("tune", lf::tune);

@@ -1,7 +1,7 @@
 // Chooses among the SIMD levels at run time.
 #include <array>
 
-#include "kernels/backend.h"
+#include "kernels/api/backend.h"
 
 namespace lf {
 

@@ -1,7 +1,7 @@
 // Running tasks on the caller's threads.
 #pragma once
 
-#include "kernels/cpu/vec.h"
+#include "kernels/cpu/simd/vec.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -27,19 +27,14 @@ void run_tasks(Context& context, int64_t count, const F& task) {
       &task);
 }
 
-// Whether threads read what the others wrote. Between chiplets that costs more than a second thread
-// gains on a small pair op.
-enum class Data { kShared, kOwn };
-
-// How many threads repay their wake-up for `work` elements. Work on a thread's own data is split
-// about where ATen splits it, and so stays in the same caches. The whole team wakes, so a larger
-// one needs more.
-inline int64_t useful_threads(Context& context, int64_t work, Data data = Data::kShared) {
+// How many threads repay their wake-up for `work` elements. Work is split about where ATen splits
+// it, and so stays in the same caches. The whole pool wakes, so a larger one needs more.
+inline int64_t useful_threads(Context& context, int64_t work) {
   constexpr int64_t kGrain = 32768;
   if (work < 2 * kGrain) return 1;
   const int threads = context.threads();
-  const int64_t each = kGrain * (data == Data::kShared || threads > 16 ? 4 : threads > 4 ? 2 : 1);
-  return most(1, least(threads, work / each));
+  const int64_t each = kGrain * (threads > 16 ? 4 : threads > 4 ? 2 : 1);
+  return max(1, min(threads, work / each));
 }
 
 struct Range {
@@ -50,16 +45,13 @@ struct Range {
 // Part `index` of [0, count) cut into `parts` at multiples of `step`.
 inline Range part_of(int64_t count, int64_t step, int64_t parts, int64_t index) {
   const int64_t steps = ceil_div(count, step);
-  return {least(count, steps * index / parts * step),
-          least(count, steps * (index + 1) / parts * step)};
+  return {min(count, steps * index / parts * step), min(count, steps * (index + 1) / parts * step)};
 }
 
 // Calls body(range) on pieces of [0, count) that start at multiples of `step`.
 template <class F>
-void run_ranges(Context& context, int64_t count, int64_t step, int64_t work_each, const F& body,
-                Data data = Data::kShared) {
-  const int64_t parts =
-      least(useful_threads(context, count * work_each, data), ceil_div(count, step));
+void run_ranges(Context& context, int64_t count, int64_t step, int64_t work_each, const F& body) {
+  const int64_t parts = min(useful_threads(context, count * work_each), ceil_div(count, step));
   run_tasks(context, parts, [&](int64_t index) { body(part_of(count, step, parts, index)); });
 }
 

@@ -4,10 +4,13 @@ A point is a tensor of shape ``(..., D+1)``, time first, with ``<x, x> = -1/curv
 components define a point or a tangent vector: its time is recomputed, and has a zero gradient.
 """
 
+import sys
+
 from lorentzflow import compat, flow, hfm, motion, nn
 from lorentzflow._native import build_info
-from lorentzflow.cones import entailment_loss, exterior_angle, half_aperture
-from lorentzflow.geometry import (
+from lorentzflow.ops import _flops, pairs, rollouts  # noqa: F401
+from lorentzflow.ops.cones import entailment_loss, exterior_angle, half_aperture
+from lorentzflow.ops.geometry import (
     dist,
     dist0,
     euler_step,
@@ -25,8 +28,12 @@ from lorentzflow.geometry import (
     to_poincare,
     transport,
 )
-from lorentzflow.pairs import Nearest, diameter, info_nce, nearest, pairwise_dist
-from lorentzflow.rollouts import GraphedRollout, RecordedRollout, Rollout, rollout
+from lorentzflow.ops.pairs import Nearest, diameter, info_nce, nearest, pairwise_dist
+from lorentzflow.ops.rollouts import GraphedRollout, RecordedRollout, Rollout, rollout
+
+# Where pickles of earlier releases look for Nearest, Rollout and GraphedRollout.
+sys.modules[f"{__name__}.pairs"] = pairs
+sys.modules[f"{__name__}.rollouts"] = rollouts
 
 __version__ = "0.1.0"
 

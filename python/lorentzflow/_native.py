@@ -1,12 +1,12 @@
 """The way into the C++ extension."""
 
 import numbers
-from collections.abc import Sequence
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.overrides import is_tensor_like
 
 from lorentzflow._build import BUILD  # isort: skip  (checks torch before the extension loads)
@@ -15,56 +15,60 @@ from lorentzflow import _C
 Scalar: TypeAlias = float | Tensor
 INTEGERS = (int, numbers.Integral, torch.SymInt)
 
-# The first setting of every row and pair op: whether points carry their time column.
-WITH_TIME = (0,)
-SPACE_ONLY = (1,)
+# For each op: its name in errors, and each input's with its core dimensions.
+DECLARATIONS = _C.declarations()
 
 
 def call(
-    op: str, tensors: tuple[Tensor, ...], scalars: tuple[Scalar, ...], settings: tuple[int, ...]
-) -> Sequence[Tensor]:
-    """Runs the op named ``op`` and returns its outputs."""
-    if not is_dynamo_compiling():
-        outputs = _C.call(op, tensors, scalars, settings)
-        if outputs is not None:
-            return outputs
+    op: str, tensors: tuple[Tensor | None, ...], scalars: tuple[Scalar, ...] = (), **options: Any
+) -> Tensor:
+    """Runs ``torch.ops.lorentzflow.<op>``, which takes a scalar as a tensor or else as a float."""
+    eager = not is_dynamo_compiling()
+    values: tuple[float, ...] = ()
+    for scalar in scalars:
+        tensor, value = (
+            (None, scalar) if eager and type(scalar) is float else _split(op, tensors, scalar)
+        )
+        tensors += (tensor,)
+        values += (value,)
+    result = _C.call(op, tensors + values, options) if eager else None
+    return _call_through_torch(op, tensors, values, options) if result is None else result
 
-    # Tracers and tensor subclasses see only calls made through torch.ops.
+
+# For an op with several outputs.
+call_for_all = cast(Callable[..., Sequence[Tensor]], call)
+
+
+def _split(op: str, before: tuple[Any, ...], scalar: Any) -> tuple[Tensor | None, float]:
+    if isinstance(scalar, Tensor):
+        return scalar, 0.0
+    if is_compiling() and isinstance(scalar, (float, torch.SymFloat)) and _varies(scalar):
+        # As a constant, each new value would need a new graph.
+        return before[0].new_ones((), dtype=torch.float64) * scalar, 0.0
+    if isinstance(scalar, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)):
+        return None, float(scalar)
+    if not is_tensor_like(scalar):
+        _reject(op, len(before), "a float or a tensor", scalar)
+    return scalar, 0.0
+
+
+def _call_through_torch(
+    op: str, tensors: tuple[Any, ...], values: tuple[float, ...], options: dict[str, Any]
+) -> Tensor:
+    """Tracers and tensor subclasses see only calls made through ``torch.ops``."""
     for index, tensor in enumerate(tensors):
-        if not (isinstance(tensor, Tensor) or is_tensor_like(tensor)):
+        if not (tensor is None or isinstance(tensor, Tensor) or is_tensor_like(tensor)):
             _reject(op, index, "a tensor", tensor)
-    inputs, values, mask = list(tensors), [], 0
-    for index, scalar in enumerate(scalars):
-        if is_compiling() and isinstance(scalar, (float, torch.SymFloat)) and _varies(scalar):
-            # As a constant, each new value would need a new graph.
-            scalar = tensors[0].new_ones((), dtype=torch.float64) * scalar
-        if isinstance(scalar, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)):
-            values.append(float(scalar))
-        elif isinstance(scalar, Tensor) or is_tensor_like(scalar):
-            inputs.append(scalar)
-            values.append(0.0)
-            mask |= 1 << index
-        else:
-            _reject(op, len(tensors) + index, "a float or a tensor", scalar)
-    traced: Sequence[Tensor] = torch.ops.lorentzflow.forward.default(
-        op, inputs, values, [mask, *settings]
-    )
-    return traced
+        if hasattr(tensor, "device_mesh"):
+            # DTensor takes most of a second to import, so only those who use it pay.
+            import lorentzflow.ops._sharding  # noqa: F401
+    to_onnx = is_exporting() and torch.onnx.is_in_onnx_export()
+    namespace = torch.ops.lorentzflow_composite if to_onnx else torch.ops.lorentzflow
+    result: Tensor = getattr(namespace, op).default(*tensors, *values, **options)
+    return result
 
 
-def call_terms(
-    op: str, tensors: tuple[Tensor, ...], scalars: tuple[Scalar, ...], settings: tuple[int, ...]
-) -> Sequence[Tensor]:
-    """Runs an op whose result is a stack, such as a total and its terms, and returns each."""
-    if not is_dynamo_compiling():
-        terms = _C.call_terms(op, tensors, scalars, settings)
-        if terms is not None:
-            return terms
-    stack = call(op, tensors, scalars, settings)[0]
-    return [stack[index] for index in range(stack.size(0))]
-
-
-def _varies(value: float) -> bool:
+def _varies(value: float | torch.SymFloat) -> bool:
     # Imported late: it loads SymPy, which only a compiler needs.
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -80,18 +84,6 @@ def constant(value: float) -> float:
     return guard_scalar(value)
 
 
-def gradient_mask(*inputs: Scalar) -> int:
-    """Bit k says that input k will need a gradient, for ops that take it in their forward pass."""
-    mask, bit = 0, 1
-    if torch.is_grad_enabled():
-        for value in inputs:
-            # isinstance(value, Tensor) is slow to say no.
-            if type(value) is not float and getattr(value, "requires_grad", False):
-                mask |= bit
-            bit += bit
-    return mask
-
-
 def under_autocast(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
     """A result's type: at least float32 if autocast is on for the device of ``beside``."""
     if dtype.itemsize < 4 and not beside.is_meta and torch.is_autocast_enabled(beside.device.type):
@@ -100,8 +92,9 @@ def under_autocast(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
 
 
 def _reject(op: str, index: int, wanted: str, value: object) -> NoReturn:
-    name = _C.argument_names(op)[index]
-    raise TypeError(f"{op}: {name} must be {wanted}, got {type(value).__name__} {value!r:.60}")
+    shown, inputs = DECLARATIONS[op]
+    got = f"{type(value).__name__} {value!r:.60}"
+    raise TypeError(f"{shown}: {inputs[index][0]} must be {wanted}, got {got}")
 
 
 def build_info() -> dict[str, Any]:

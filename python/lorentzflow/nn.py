@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lorentzflow._native import WITH_TIME, Scalar, call
+from lorentzflow._native import Scalar, call
 from lorentzflow._old_checkpoints import reshape_optimizer_state_of
 from lorentzflow._ranks import GroupReference
-from lorentzflow.cones import entailment_loss
-from lorentzflow.pairs import info_nce
+from lorentzflow.ops.cones import entailment_loss
+from lorentzflow.ops.pairs import info_nce
 
 # torch.fx.symbolic_trace records these as calls; it cannot follow their checks.
 torch.fx.wrap("call")
@@ -135,7 +135,7 @@ class LorentzHead(torch.nn.Module):
 
     def forward(self, features: Tensor, curv: Scalar = 1.0) -> Tensor:
         """The points for ``features``."""
-        return call("scaled_expmap0", (self.linear(features),), (curv, self.scale()), WITH_TIME)[0]
+        return call("scaled_expmap0", (self.linear(features),), (curv, self.scale()))
 
 
 class InfoNCELoss(torch.nn.Module):

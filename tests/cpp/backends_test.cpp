@@ -4,10 +4,10 @@
 
 #include <vector>
 
-#include "kernels/access.h"
-#include "kernels/cuda/tuning.h"
-#include "kernels/math/row_ops.h"
-#include "kernels/math/row_steps.h"
+#include "kernels/api/indexing.h"
+#include "kernels/api/tuning.h"
+#include "kernels/math/row/ops.h"
+#include "kernels/math/row/passes.h"
 #include "tests/cpp/compare_backends.h"
 
 namespace lf {
@@ -29,7 +29,7 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
   const int64_t inner = dim < 16 ? 19 : 7;  // short rows have a path for full blocks
   const int time = time_columns(Op::kOutput, space_only);
   const int64_t width = Op::kOutput == Kind::kScalar ? 1 : dim + time;
-  const Array<T> upstream = random_rows<T>(Op::kResults * kOuter * inner, width);
+  const Array<T> grad_output = random_rows<T>(Op::kResults * kOuter * inner, width);
   const Array<T> params = random_rows<T>(inner, 1);
 
   RowProblem<T> problem{index, kOuter, inner, dim, space_only, {}, {{}, T(0.7)}, {{}, T(0.1)}};
@@ -45,11 +45,19 @@ void compare_row_op(int index, int64_t dim, bool space_only) {
   }
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
-    kernels.rows(context, problem, {results.add(Op::kResults * kOuter * inner * width)});
+    const auto outputs = [&] {
+      RowResults out;
+      for (int k = 0; k < Op::kResults; ++k) out.out[k].data = results.add(kOuter * inner * width);
+      return out;
+    };
+    kernels.rows(context, problem, outputs());
+    RowTangents<T> tangents{.curv = {{}, T(0.2)}, .param = problem.param, .results = outputs()};
+    std::ranges::copy(problem.rows, tangents.rows);
+    kernels.rows_jvp(context, problem, tangents);
     RowGradients<T> grads;
     for (int k = 0; k < Op::kResults; ++k)
-      grads.upstream[k] = {
-          {upstream.data() + k * kOuter * inner * width + time, inner * width, width}};
+      grads.grad_output[k] = {
+          {grad_output.data() + k * kOuter * inner * width + time, inner * width, width}};
     for (int k = 0; k < Op::kRows; ++k) {
       grads.rows[k].data =
           results.add(kOuter * inner * (dim + time_columns(Op::input(k), space_only)));
@@ -81,46 +89,44 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
     y[k] = x[k];
     y[(batch * m - 1) * width + k] = x[(batch * n - 1) * width + k] * T(1.01);
   }
-  const Array<T> upstream = random_rows<T>(batch * n, m);
+  const Array<T> grad_output = random_rows<T>(batch * n, m);
   Array<int64_t> target(batch * n);
   for (int64_t line = 0; line < batch * n; ++line) target[line] = line % 5 == 4 ? -1 : line % m;
   const PairProblem<T> problem{
       batch,       n, m, dim, {x.data() + 1, n * width, width}, {y.data() + 1, m * width, width},
       {{}, T(0.7)}};
-  const Contrast<T> contrast{n == m ? nullptr : target.data(), -1, {{}, T(0.3)}, T(0.1), n == m};
+  const InfoNceOptions<T> options{
+      n == m ? nullptr : target.data(), -1, {{}, T(0.3)}, T(0.1), n == m};
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
     const auto gradients = [&](bool temperature) {
       return PairGradients<T>{false, results.add(batch * n * width), results.add(batch * m * width),
                               results.add(1), temperature ? results.add(1) : nullptr};
     };
-    for (const PairValue value :
-         {PairValue::kDistance, PairValue::kInner, PairValue::kAngle, PairValue::kScore}) {
+    for (const PairValue value : {PairValue::kDistance, PairValue::kInner, PairValue::kScore}) {
       kernels.pairwise(context, problem, value, {results.add(batch * n * m)});
-      kernels.pairwise_backward(context, problem, value, {{upstream.data(), n * m, m}},
+      kernels.pairwise_backward(context, problem, value, {{grad_output.data(), n * m, m}},
                                 gradients(false));
     }
-    const int64_t k = least(m, 3);
-    kernels.select(context, problem, k, n == m, results.add(batch * n * k),
-                   allocate<int64_t>(context, batch * n * k));
-    T* saved = allocate<T>(context, (n == m ? 2 : 1) * batch * n * kSavedPerLine);
-    kernels.line_losses(context, problem, contrast, results.add(batch * n), saved);
-    kernels.line_losses_backward(context, problem, contrast, saved, upstream.data(),
-                                 gradients(true));
-    kernels.reduced_loss(context, {}, problem, contrast, {true, results.add(1)}, gradients(true));
+    const int64_t k = min(m, 3);
+    kernels.topk(context, problem, k, n == m, results.add(batch * n * k),
+                 allocate<int64_t>(context, batch * n * k));
+    T* saved = allocate<T>(context, (n == m ? 2 : 1) * batch * n * kStatsPerSoftmax);
+    kernels.info_nce(context, problem, options, results.add(batch * n), saved);
+    kernels.info_nce_backward(context, problem, options, saved, grad_output.data(),
+                              gradients(true));
+    kernels.info_nce_reduced(context, problem, options, Reduction::kMean, results.add(1),
+                             gradients(true));
   });
 }
 
 // What only the CPU does, against its own plain path.
-TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
+TYPED_TEST(Backends, SummedGradients) {
   using T = TypeParam;
   constexpr int64_t kCount = 275;
   constexpr int64_t kDim = 139;
   const Array<T> x = random_rows<T>(kCount, kDim);
-  Array<T> columns(x.size());
-  for (int64_t at = 0; at < kCount * kDim; ++at) columns[at % kDim * kCount + at / kDim] = x[at];
   const Source by_rows{{x.data(), 0, kDim}};
-  const Source by_columns{{columns.data(), 0, 1}, Format::kNative, kCount};
   const auto problem = [](const Source& first, const Source& second) {
     return RowProblem<T>{RowOps::index_of<TangentInner>(), 1,       kCount, kDim, true,
                          {first, second, second},          {{}, 1}, {}};
@@ -130,14 +136,11 @@ TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
     const Kernels<T>& kernels = kernels_of<T>(**level);
     TestContext context;
     Array<T> wanted(kCount);
-    Array<T> found(kCount);
-    kernels.rows(context, problem(by_rows, by_rows), {wanted.data()});
-    kernels.rows(context, problem(by_columns, by_columns), {found.data()});
-    for (int64_t row = 0; row < kCount; ++row) EXPECT_NEAR(found[row], wanted[row], 1e-5);
+    kernels.rows(context, problem(by_rows, by_rows), {{{wanted.data()}}});
 
     Array<T> terms(x.size());
     Array<T> sum(kDim);
-    RowGradients<T> grads{{{wanted.data(), 0, 1}}, {}, {{terms.data()}}};
+    RowGradients<T> grads{{{wanted.data(), 0, 1}}, {{terms.data()}}};
     kernels.rows_backward(context, problem({{x.data()}}, by_rows), grads);
     grads.rows[0].data = sum.data();
     grads.summed[0] = {kDim, kDim, 0, 0};
@@ -148,22 +151,22 @@ TYPED_TEST(Backends, RowsByColumnsAndSummedGradients) {
 }
 
 TYPED_TEST(Backends, PairOps) {
-  for (const auto& [tensor_cores_from, line_side] :
-       {std::pair(999, 0), {80, 0}, {80, kMaxLineSide}}) {
+  for (const auto& [tensor_cores_from, per_row_side] :
+       {std::pair(999, 0), {80, 0}, {80, kMaxPerRowSide}}) {
     tune_gpu({.tensor_cores_from = tensor_cores_from,
               .panel_entries = 128 * 128,
               .panel_rows = 128,
-              .blocks_wanted = 2,
-              .line_max_side = line_side});
+              .target_blocks = 2,
+              .per_row_max_side = per_row_side});
     compare_pair_ops<TypeParam>(1, 2, 3, 2);
     compare_pair_ops<TypeParam>(3, 5, 5, 37);
-    compare_pair_ops<TypeParam>(2, 131, line_side > 0 ? 7 : 127, 17);
+    compare_pair_ops<TypeParam>(2, 131, per_row_side > 0 ? 7 : 127, 17);
     compare_pair_ops<TypeParam>(2, 19, 53, 32);  // read where they lie
     compare_pair_ops<TypeParam>(1, 4, 3, 1030);
     compare_pair_ops<TypeParam>(1, 2, 11, 70);
   }
-  compare_pair_ops<TypeParam>(1, 35, 41, 333);  // in parts
-  compare_pair_ops<TypeParam>(1, 259, 3, 5);    // turned
+  compare_pair_ops<TypeParam>(1, 35, 41, 333);
+  compare_pair_ops<TypeParam>(1, 259, 3, 5);  // swapped
 }
 
 template <class T>
@@ -209,25 +212,21 @@ TYPED_TEST(Backends, RolloutStep) {
   for (const int64_t classes : {13, 531}) compare_rollout_step<TypeParam>(classes);
 }
 
-TYPED_TEST(Backends, LabelsAndScaling) {
+TYPED_TEST(Backends, Transpose) {
   using T = TypeParam;
-  constexpr int64_t kWidth = 301;
-  const Array<int64_t> labels{2, 0, 2, -5, 9};
-  const Labels problem{std::ssize(labels), 4, kWidth, labels.data()};
-  const Array<T> table = random_rows<T>(problem.classes, kWidth);
-  const Array<T> upstream{T(0.5), T(3)};
-
-  compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
-    const int64_t size = std::ssize(table);
-    T* const picked = results.add(problem.count * kWidth);
-    T* const sums = results.add(size);
-    kernels.pick_by_label(context, problem, table.data(), picked);
-    kernels.sum_by_label(context, problem, picked, sums);
-    kernels.reduced_loss_backward(
-        context, {{{&upstream[1], T(2), upstream.data()},
-                   {{table.data(), sums, size, true}, {}, {picked, results.add(1), 1}}}});
-    EXPECT_NEAR(sums[2 * kWidth], (2 + 6.5) * table[2 * kWidth], 1e-6);
-  });
+  constexpr int64_t kRows = 275;
+  constexpr int64_t kColumns = 139;
+  const Array<T> from = random_rows<T>(2 * kRows, kColumns);
+  for (const Backend* const* level = cpu_backends(); *level; ++level) {
+    TestContext context;
+    Array<T> to(from.size());
+    kernels_of<T>(**level).transpose(
+        context, {2, kRows, kColumns, {{from.data(), kRows * kColumns, kColumns}}, to.data()});
+    for (int64_t at = 0; at < std::ssize(from); ++at) {
+      const int64_t row = at / kColumns;
+      ASSERT_EQ(to[(row / kRows * kColumns + at % kColumns) * kRows + row % kRows], from[at]);
+    }
+  }
 }
 
 // 0x3800 is 1/2 as a float16 and 2^-15 as a bfloat16; both come back from `project` unchanged.
@@ -235,19 +234,16 @@ TEST(HalfRows, AreReadAndWrittenInPlace) {
   for (const Backend* backend : all_backends()) {
     for (const Format format : {Format::kFloat16, Format::kBfloat16}) {
       for (const int64_t dim : {3, 11, 37}) {
-        for (const bool by_columns : {false, true}) {
-          if (!backend->reads_halves || (by_columns && !backend->reads_columns)) continue;
-          constexpr int64_t kRows = 21;
-          const Array<std::uint16_t> bits(kRows * dim, 0x3800);
-          Array<std::uint16_t> out(bits.size());
-          const Source source{
-              {bits.data(), 0, by_columns ? 1 : dim}, format, by_columns ? kRows : 1};
-          TestContext context;
-          backend->f32.rows(
-              context, {RowOps::index_of<Project>(), 1, kRows, dim, true, {source}, {{}, 1}, {}},
-              {out.data(), format});
-          EXPECT_EQ(out, bits) << backend->name << ", D=" << dim;
-        }
+        if (!backend->reads_halves) continue;
+        constexpr int64_t kRows = 21;
+        const Array<std::uint16_t> bits(kRows * dim, 0x3800);
+        Array<std::uint16_t> out(bits.size());
+        const Source source{{bits.data(), 0, dim}, format};
+        TestContext context;
+        backend->f32.rows(context,
+                          {RowOps::index_of<Project>(), 1, kRows, dim, true, {source}, {{}, 1}, {}},
+                          {{{out.data(), format}}});
+        EXPECT_EQ(out, bits) << backend->name << ", D=" << dim;
       }
     }
   }

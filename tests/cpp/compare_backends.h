@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/access.h"
+#include "kernels/api/indexing.h"
 #include "tests/cpp/test_context.h"
 
 namespace lf {

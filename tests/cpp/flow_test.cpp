@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/flow_backend.h"
+#include "kernels/api/flow.h"
 #include "tests/cpp/compare_backends.h"
 
 namespace lf {
@@ -103,7 +103,7 @@ TYPED_TEST(Flow, JointErrors) {
   using T = TypeParam;
   constexpr int64_t kFrames = 25;
   const Array<int64_t> lengths{1, kFrames};
-  const Array<T> upstream = random_rows<T>(2, 1);
+  const Array<T> grad_output = random_rows<T>(2, 1);
   for (const int64_t frame_size : {3, 66}) {
     const Array<T> joints = random_rows<T>(2 * kFrames, frame_size);
     const Array<T> target = random_rows<T>(2 * kFrames, frame_size);
@@ -114,38 +114,11 @@ TYPED_TEST(Flow, JointErrors) {
         const ClipDistance error{clips, 3, !rms, samples_of(joints, kFrames * frame_size),
                                  samples_of(target, kFrames * frame_size)};
         kernels.distance(context, error, results.add(2));
-        kernels.distance_backward(context, error, upstream.data(), results.add(std::ssize(joints)),
-                                  results.add(std::ssize(joints)));
+        kernels.distance_backward(context, error, grad_output.data(),
+                                  results.add(std::ssize(joints)), results.add(std::ssize(joints)));
       }
     });
   }
-}
-
-// Only the CPU reads columns, and copies them.
-TYPED_TEST(Flow, ColumnsGiveWhatTheirCopyGives) {
-  using T = TypeParam;
-  constexpr int64_t kBatch = 19;
-  constexpr int64_t kSize = 259;
-  const Array<T> values = random_rows<T>(2 * kSize, kBatch);
-  const Source a{{values.data(), kSize * kBatch, 1}, Format::kNative, kBatch};
-  const Source b{{values.data() + kSize * kBatch, 0, 1}, Format::kNative, kBatch};
-
-  compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
-    Array<T> rows(values.size());
-    for (int64_t k = 0; k < std::ssize(rows); ++k) {
-      rows[k] = values[(k / (kBatch * kSize) * kSize + k % kSize) * kBatch + k / kSize % kBatch];
-    }
-    ClipDistance problem{{kBatch, 1, kSize}, 0, false, a, b};
-    if (kernels.repack) {
-      Array<T> copy(rows.size());
-      kernels.repack(context, {2, kBatch, kSize, a, copy.data()});
-      EXPECT_EQ(copy, rows);
-    } else {
-      problem.a = samples_of(rows, kSize);
-      problem.b = {{rows.data() + kBatch * kSize, 0, kSize}};
-    }
-    kernels.distance(context, problem, results.add(kBatch));
-  });
 }
 
 // A device cannot check its lengths first.
@@ -177,7 +150,7 @@ void compare_recover(int64_t batch, int64_t frames, int64_t joints, int64_t spar
   SCOPED_TRACE(testing::Message() << batch << "×" << frames << ", " << joints << " joints");
   const int64_t features = kFirstJoint + 3 * (joints - 1) + spare_features;
   const Array<T> data = random_rows<T>(batch * frames, features);
-  const Array<T> upstream = random_rows<T>(batch * frames, 3 * joints);
+  const Array<T> grad_output = random_rows<T>(batch * frames, 3 * joints);
   const Array<T> mean = random_rows<T>(1, features);
   const Array<T> deviation = random_rows<T>(1, features);
   Motion<T> motion{batch, frames, features, joints, -1, {data.data(), frames * features, features}};
@@ -188,9 +161,9 @@ void compare_recover(int64_t batch, int64_t frames, int64_t joints, int64_t spar
 
   compare_flow<T>([&](const FlowKernels<T>& kernels, Context& context, Results<T>& results) {
     T* poses = results.add(batch * kPosePlanes * frames);
-    kernels.recover(context, motion, poses, results.add(std::ssize(upstream)));
-    kernels.recover_backward(context, motion,
-                             {upstream.data(), poses, motion.std, results.add(std::ssize(data))});
+    kernels.recover(context, motion, poses, results.add(std::ssize(grad_output)));
+    kernels.recover_backward(
+        context, motion, {grad_output.data(), poses, motion.std, results.add(std::ssize(data))});
   });
 }
 

@@ -1,8 +1,8 @@
 // The hand-written elementary functions against the C library's, in long double.
 #include <gtest/gtest.h>
 
-#include "kernels/cpu/vec_math.h"
-#include "kernels/math/special.h"
+#include "kernels/cpu/simd/vec_math.h"
+#include "kernels/math/scalar/special.h"
 
 namespace lf {
 namespace {

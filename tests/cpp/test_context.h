@@ -6,7 +6,7 @@
 #include <new>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "kernels/api/backend.h"
 
 #ifdef LF_WITH_CUDA
 #include "tests/simulator/context.h"

@@ -16,8 +16,8 @@ BEST_LEVEL = next(iter(LEVELS.values()))
 PANELS = {
     "panel_entries": 256 * 128,
     "panel_rows": 136,
-    "blocks_wanted": 2,
-    "line_max_work": 0,
+    "target_blocks": 2,
+    "per_row_max_work": 0,
     "chord_max_columns": 0,
 }
 # "gemm" is the path of a GPU older than sm_80.

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "kernels/backend.h"
+#include "kernels/api/backend.h"
 #include "tests/simulator/memory.h"
 #include "tests/simulator/runtime.h"
 

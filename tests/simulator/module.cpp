@@ -4,7 +4,8 @@
 
 #include <atomic>
 
-#include "kernels/flow_backend.h"
+#include "kernels/api/backend.h"
+#include "kernels/api/flow.h"
 #include "tests/simulator/context.h"
 #include "tests/simulator/tensors.h"
 
@@ -35,15 +36,13 @@ template <auto Table, class K>
 K kernels() {
   return {on_device<Table, &K::rows>,
           on_device<Table, &K::rows_backward>,
+          on_device<Table, &K::rows_jvp>,
           on_device<Table, &K::pairwise>,
           on_device<Table, &K::pairwise_backward>,
-          on_device<Table, &K::select>,
-          on_device<Table, &K::line_losses>,
-          on_device<Table, &K::line_losses_backward>,
-          on_device<Table, &K::reduced_loss>,
-          on_device<Table, &K::reduced_loss_backward>,
-          on_device<Table, &K::pick_by_label>,
-          on_device<Table, &K::sum_by_label>,
+          on_device<Table, &K::topk>,
+          on_device<Table, &K::info_nce>,
+          on_device<Table, &K::info_nce_backward>,
+          on_device<Table, &K::info_nce_reduced>,
           on_device<Table, &K::rollout_step>};
 }
 
@@ -52,7 +51,7 @@ K flow_kernels() {
   return {on_device<Table, &K::guided_step>,       on_device<Table, &K::guided_step_backward>,
           on_device<Table, &K::path_steps>,        on_device<Table, &K::distance>,
           on_device<Table, &K::distance_backward>, on_device<Table, &K::recover>,
-          on_device<Table, &K::recover_backward>,  nullptr};
+          on_device<Table, &K::recover_backward>};
 }
 
 const lf::Backend* backend() {

@@ -20,17 +20,21 @@ class OpInProgress final : public at::ObserverContext {
     ++ops_in_progress;
     for (const c10::IValue& argument : op.inputs()) {
       if (argument.isTensor()) map(argument.toTensor());
-      if (!argument.isTensorList()) continue;
-      for (const at::Tensor& tensor : argument.toTensorVector()) map(tensor);
+      if (!argument.isList()) continue;
+      for (const c10::IValue& entry : argument.toListRef()) {
+        if (entry.isTensor()) map(entry.toTensor());
+      }
     }
   }
   ~OpInProgress() override { --ops_in_progress; }
 
  private:
   void map(const at::Tensor& tensor) {
-    // A tracer's tensors have no memory.
+    // The tensors of a tracer or a transform have no memory.
     constexpr c10::DispatchKeySet kTraced(
-        {c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
+        {c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+         c10::DispatchKey::FuncTorchGradWrapper, c10::DispatchKey::FuncTorchBatched,
+         c10::DispatchKey::Batched});
     if (!tensor.has_storage() || !tensor.is_cpu() || tensor.key_set().has_any(kTraced)) return;
     mappings_.emplace_back(tensor.storage().data(), tensor.storage().nbytes());
   }

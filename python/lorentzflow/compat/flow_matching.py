@@ -6,10 +6,10 @@ import numbers
 import torch
 from torch import Tensor
 
-from lorentzflow import geometry
-from lorentzflow._native import WITH_TIME, Scalar, call, call_terms
+from lorentzflow._native import Scalar, call, call_for_all
 from lorentzflow.compat._shared import missing_extra, rounding
 from lorentzflow.nn import Curvature
+from lorentzflow.ops import geometry
 
 try:
     from flow_matching import path
@@ -71,7 +71,7 @@ class Lorentz(Manifold):  # type: ignore[misc]
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """The part of ``u`` that is tangent at ``x``; all of it, if only rounding is not."""
-        return call("keep_tangent", (x, u), (self.curvature(), rounding(x, u)), WITH_TIME)[0]
+        return call("keep_tangent", (x, u), (self.curvature(), rounding(x, u)))
 
 
 def _is_plain_lorentz(manifold: Manifold) -> bool:
@@ -103,7 +103,7 @@ class GeodesicProbPath(path.GeodesicProbPath):  # type: ignore[misc]
         t = expand_tensor_like(t, x_1[..., :1]).contiguous()
         alpha, rate = self._schedule(t)
         scalars = (self.manifold.curvature(), alpha)
-        x_t, dx_t = call_terms("geodesic_with_velocity", (x_0, x_1), scalars, WITH_TIME)
+        x_t, dx_t = call_for_all("geodesic_with_velocity", (x_0, x_1), scalars)
         if rate is not None:
             dx_t = dx_t * rate
         return path.PathSample(x_1=x_1, x_0=x_0, t=t, x_t=x_t, dx_t=dx_t)

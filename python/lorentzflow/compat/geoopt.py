@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorentzflow._native import WITH_TIME, Scalar, call, under_autocast
+from lorentzflow._native import Scalar, call, under_autocast
 from lorentzflow.compat._shared import missing_extra, rounding
 
 try:
@@ -111,7 +111,7 @@ class Lorentz(geoopt.Lorentz):  # type: ignore[misc]
 
     def _call(self, op: str, rows: tuple[Tensor, ...], *scalars: Scalar) -> Tensor:
         try:
-            return call(op, rows, scalars, WITH_TIME)[0]
+            return call(op, rows, scalars)
         except ValueError:
             # The op knows only 1/k, as curv. Reading k before every call would stall a GPU.
             self._check_k()

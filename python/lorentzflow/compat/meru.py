@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lorentzflow._contrastive import contrastive
-from lorentzflow._native import SPACE_ONLY, Scalar, call
-from lorentzflow._shared_sides import pairwise
+from lorentzflow._native import Scalar, call
+from lorentzflow.ops._contrastive import contrastive
+from lorentzflow.ops._shared_sides import pairwise
 
 __all__ = [
     "contrastive_loss",
@@ -36,7 +36,7 @@ def _pairwise(op: str, x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
         return _pairwise(op, x, y[None], curv).squeeze(-1)
     if isinstance(x, Tensor) and x.dim() == 1:
         return _pairwise(op, x[None], y, curv).squeeze(-2)
-    return pairwise(op, x, y, curv, SPACE_ONLY)
+    return pairwise(op, x, y, curv, space_only=True)
 
 
 def pairwise_inner(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
@@ -55,24 +55,24 @@ def exp_map0(x: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) -> Tensor:
     >>> exp_map0(torch.tensor([0.0, 1.0]))
     tensor([0.0000, 1.1752])
     """
-    return call("clamped_expmap0", (x,), (curv, _MAX_RADIUS), SPACE_ONLY)[0]
+    return call("clamped_expmap0", (x,), (curv, _MAX_RADIUS), space_only=True)
 
 
 def log_map0(x: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) -> Tensor:
     """The inverse of :func:`exp_map0`."""
-    return call("logmap0", (x,), (curv,), SPACE_ONLY)[0]
+    return call("logmap0", (x,), (curv,), space_only=True)
 
 
 def half_aperture(
     x: Tensor, curv: Scalar = 1.0, min_radius: float = 0.1, eps: float = 1e-8
 ) -> Tensor:
     """Half the opening of the cone at ``x``: ``asin(min(1, 2·min_radius/(√curv·‖x‖)))``."""
-    return call("half_aperture", (x,), (curv, min_radius), SPACE_ONLY)[0]
+    return call("half_aperture", (x,), (curv, min_radius), space_only=True)
 
 
 def oxy_angle(x: Tensor, y: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) -> Tensor:
     """The angle at ``x`` between the ray from the origin and the geodesic to ``y``, in [0, π]."""
-    return call("exterior_angle", (x, y), (curv,), SPACE_ONLY)[0]
+    return call("exterior_angle", (x, y), (curv,), space_only=True)
 
 
 def oxy_angle_eval(x: Tensor, y: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) -> Tensor:
@@ -85,7 +85,7 @@ def oxy_angle_eval(x: Tensor, y: Tensor, curv: Scalar = 1.0, eps: float = 1e-8) 
             f"oxy_angle_eval: x and y must have shape (..., rows, D), got {tuple(x.shape)} and "
             f"{tuple(y.shape)}"
         )
-    return pairwise("pairwise_score", y, x, curv, SPACE_ONLY)
+    return pairwise("pairwise_score", y, x, curv, space_only=True)
 
 
 def contrastive_loss(
@@ -114,7 +114,7 @@ def contrastive_loss(
         image,
         text,
         None,
-        SPACE_ONLY,
+        space_only=True,
         curv=curv,
         temperature=_temperature(logit_scale),
         symmetric=True,

@@ -37,7 +37,7 @@ def guided_step(
             )
         v_uncond = v_cond
     scalars = (_per_sample("dt", dt), _per_sample("guidance", guidance), rescale)
-    return call("guided_step", (z, v_cond, v_uncond), scalars, ())[0]
+    return call("guided_step", (z, v_cond, v_uncond), scalars)
 
 
 def is_guided(guidance: Scalar) -> bool:

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from lorentzflow._checks import described, require_batch, require_choice
-from lorentzflow._native import call
+from lorentzflow._native import DECLARATIONS, call
 
 Lengths: TypeAlias = Tensor | Sequence[int] | None
 
-# The planes of the path ops' result; see StepMeasure in kernels/flow_backend.h.
+# The planes of the path ops' result; see StepMeasure in kernels/api/flow.h.
 _LENGTH, _TURN, _ACCELERATION = range(3)
 _NORMS = ("euclidean", "rms")
 
@@ -84,7 +84,7 @@ class PathTracker:
                 "PathTracker: a CUDA graph's replay would not update it; record the trajectory, "
                 "and give that to path_stats"
             )
-        state = _held_copy(state.detach(), self._lengths)
+        state = state.detach().clone(memory_format=torch.contiguous_format)
         if self._held is None:
             self._began_in_graph = in_graph
             self._lengths = as_lengths(self._lengths, state)
@@ -95,9 +95,7 @@ class PathTracker:
             raise ValueError(
                 f"PathTracker: state must keep the shape {list(last.shape)}, got {described(state)}"
             )
-        self._steps.append(
-            _measure("PathTracker", (state, last, before), self._lengths, self._norm)
-        )
+        self._steps.append(_measure("path_step", (state, last, before), self._lengths, self._norm))
         self._held = (first, last, state)
 
     def result(self) -> PathStats:
@@ -105,7 +103,7 @@ class PathTracker:
         if self._held is None:
             raise ValueError("PathTracker: result() needs at least one state, from update()")
         first, _, last = self._held
-        chord = _measure("PathTracker", (last, first, first), self._lengths, self._norm)
+        chord = _measure("path_step", (last, first, first), self._lengths, self._norm)
         return _summarise(torch.cat([*self._steps, chord], 1)[:, :-1], chord[_LENGTH, 0])
 
 
@@ -116,29 +114,17 @@ def as_lengths(lengths: Lengths, clips: Tensor) -> Tensor | None:
     return torch.as_tensor(lengths).to(getattr(clips, "device", None))
 
 
-def masked_call(
-    op: str, tensors: tuple[Tensor, ...], lengths: Lengths, settings: tuple[int, ...]
-) -> Tensor:
-    """The result of ``op``, or of its twin that takes lengths."""
-    counts = as_lengths(lengths, tensors[0])
-    if counts is None:
-        return call(op, tensors, (), settings)[0]
-    return call(op + " with lengths", (*tensors, counts), (), settings)[0]
+def masked_call(op: str, tensors: tuple[Tensor, ...], lengths: Lengths, **options: bool) -> Tensor:
+    """The result of an op whose last input is the lengths."""
+    return call(op, (*tensors, as_lengths(lengths, tensors[0])), (), **options)
 
 
 def _measure(op: str, states: tuple[Tensor, ...], lengths: Lengths, norm: str) -> Tensor:
-    require_choice(op, "norm", norm, _NORMS)
-    # A traced graph may later be given tensors that need a gradient.
+    require_choice(DECLARATIONS[op][0], "norm", norm, _NORMS)
+    # With a gradient to record, the op would take its slow composite.
     if is_compiling() or any(getattr(x, "requires_grad", False) for x in states):
         states = tuple(x.detach() if isinstance(x, Tensor) else x for x in states)
-    return masked_call(op, states, lengths, (_NORMS.index(norm),))
-
-
-def _held_copy(state: Tensor, lengths: Lengths) -> Tensor:
-    """The CPU's kernels read a batch that is stored column by column, so it is not transposed."""
-    if state.dim() == 2 and lengths is None and state.is_cpu:
-        return state.clone()
-    return state.clone(memory_format=torch.contiguous_format)
+    return masked_call(op, states, lengths, rms=norm == "rms")
 
 
 def _summarise(steps: Tensor, chord: Tensor) -> PathStats:

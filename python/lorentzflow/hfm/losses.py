@@ -1,12 +1,17 @@
-"""The losses of Hyperbolic Flow Matching, each one op, for use in any training loop."""
+"""The losses of Hyperbolic Flow Matching, for use in any training loop."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lorentzflow._native import Scalar, call_terms, constant, gradient_mask
-from lorentzflow.geometry import geodesic
+from lorentzflow._checks import described
+from lorentzflow._native import Scalar, call
+from lorentzflow.ops._contrastive import IGNORE_NOTHING
+from lorentzflow.ops.cones import entailment_loss
+from lorentzflow.ops.geometry import euler_step, geodesic, sqdist
+from lorentzflow.ops.pairs import info_nce
 
 
 class AlignmentLoss(NamedTuple):
@@ -25,13 +30,39 @@ class FlowLoss(NamedTuple):
     decoupling: Tensor
 
 
-def _contrast_mask(
-    rows: tuple[Scalar, ...], columns: tuple[Scalar, ...], curv: Scalar, temperature: Scalar
-) -> tuple[int]:
-    """The gradients that the contrastive term takes, given what each of its sides depends on."""
-    needed = gradient_mask(curv, temperature, *columns, *rows)
-    of_rows, of_columns = divmod(needed >> 2, 1 << len(columns))
-    return ((1 if of_rows else 0) | (2 if of_columns else 0) | (needed & 3) << 2,)
+def _check_matrices(op: str, **matrices: Tensor) -> None:
+    for name, rows in matrices.items():
+        if not (isinstance(rows, Tensor) and rows.is_floating_point()):
+            raise TypeError(f"{op}: {name} must be a floating-point tensor, got {described(rows)}")
+        if rows.dim() != 2:
+            raise ValueError(f"{op}: {name} must have two dimensions, got shape {list(rows.shape)}")
+
+
+def _widened(converted: tuple[Any, ...], others: tuple[Any, ...]) -> list[Any]:
+    """In the type that all inputs promote to, and at least float32: no step then rounds more."""
+    exact = any(
+        getattr(x, "dtype", None) == torch.float64 and x.dim() > 0 for x in converted + others
+    )
+    dtype = torch.float64 if exact else torch.float32
+    return [
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype not in (dtype, torch.float64) else x
+        for x in converted
+    ]
+
+
+def _check_weight(op: str, weight: float) -> None:
+    if isinstance(weight, Tensor) or not 0 <= weight < math.inf:
+        raise ValueError(f"{op}: weight must be a float, non-negative and finite, got {weight}")
+
+
+def _classification(
+    x: Tensor, prototypes: Tensor, target: Tensor, curv: Scalar, temperature: Scalar
+) -> Tensor:
+    if target is None:
+        raise TypeError("target must be a tensor, got NoneType")
+    return info_nce(
+        x, prototypes, target, curv=curv, temperature=temperature, ignore_index=IGNORE_NOTHING
+    )
 
 
 def alignment_loss(
@@ -56,15 +87,23 @@ def alignment_loss(
         prototypes: Euclidean class features, shape ``(C, D)``.
         target: each row's class, shape ``(B,)``.
     """
-    losses = call_terms(
-        "alignment_loss",
-        (features, prototypes, target),
-        (curv, temperature, constant(weight), min_radius, image_scale, text_scale),
-        _contrast_mask(
-            (features, image_scale, curv), (prototypes, text_scale, curv), curv, temperature
-        ),
+    _check_weight("alignment_loss", weight)
+    _check_matrices("alignment_loss", features=features, prototypes=prototypes)
+    for name, scale in (("image_scale", image_scale), ("text_scale", text_scale)):
+        if isinstance(scale, (int, float)) and not 0 < scale < math.inf:
+            raise ValueError(f"alignment_loss: {name} must be positive and finite, got {scale}")
+    features, prototypes, curv = _widened(
+        (features, prototypes, curv), (temperature, image_scale, text_scale)
     )
-    return AlignmentLoss(*losses)
+    x = call("scaled_expmap0", (features,), (curv, image_scale))
+    y = call("scaled_expmap0", (prototypes,), (curv, text_scale))
+    contrastive = _classification(x, y, target, curv, temperature)
+    # On a GPU a bad label has made that NaN, and must not become an assertion.
+    labels = target.long().clamp(0, y.size(0) - 1)
+    # The backward pass of each of these uses atomics on the other's device.
+    parents = y.index_select(0, labels) if y.is_cpu else y[labels]
+    entailment = entailment_loss(parents, x, curv, min_radius).mean()
+    return AlignmentLoss(contrastive.add(entailment, alpha=weight), contrastive, entailment)
 
 
 def flow_loss(
@@ -91,13 +130,23 @@ def flow_loss(
         prototypes: points, shape ``(C, D+1)``.
         target: each row's class, shape ``(B,)``.
     """
-    losses = call_terms(
-        "flow_loss",
-        (x, f, x_next, prototypes, target),
-        (curv, temperature, constant(weight), step),
-        _contrast_mask((x, f, step, curv), (prototypes,), curv, temperature),
-    )
-    return FlowLoss(*losses)
+    _check_weight("flow_loss", weight)
+    _check_matrices("flow_loss", x=x, f=f, x_next=x_next, prototypes=prototypes)
+    for name, rows in (("f", f), ("x_next", x_next)):
+        if rows.shape != x.shape:
+            raise ValueError(
+                f"flow_loss: {name} must have the shape of x, {list(x.shape)}, "
+                f"got {list(rows.shape)}"
+            )
+    if isinstance(step, Tensor) and step.shape[:-1] not in ((), (1,), x.shape[:1]):
+        raise ValueError(
+            f"flow_loss: step must be one value, or one per row of x, got shape {list(step.shape)}"
+        )
+    x, curv = _widened((x, curv), (f, x_next, prototypes, step, temperature))
+    moved = euler_step(x, f, step, curv)
+    error = sqdist(moved, x_next, curv).mean()
+    decoupling = _classification(moved, prototypes, target, curv, temperature)
+    return FlowLoss(error.add(decoupling, alpha=weight), error, decoupling)
 
 
 def training_pair(
@@ -109,7 +158,7 @@ def training_pair(
     """
     if t.dim() > 0 and t.size(-1) != 1:
         raise ValueError(f"training_pair: t must have shape (..., 1), got shape {list(t.shape)}")
-    if gradient_mask(x0, x1):
+    if torch.is_grad_enabled() and (x0.requires_grad or x1.requires_grad):
         # The stacked call would write both ends' gradients twice, and then add them.
         return geodesic(x0, x1, t, curv), geodesic(x0, x1, t + step, curv)
     rank = max(x0.dim(), x1.dim(), t.dim())

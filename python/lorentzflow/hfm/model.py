@@ -12,7 +12,7 @@ from lorentzflow.hfm.field import ResidualField
 from lorentzflow.hfm.lengths import ANY_LENGTH, Range, l2_normalize, stereographic
 from lorentzflow.hfm.settings import Settings
 from lorentzflow.hfm.spaces import FlatSpace, Hyperboloid, Space
-from lorentzflow.rollouts import default_radius_factor, paper_radius_factor
+from lorentzflow.ops.rollouts import default_radius_factor, paper_radius_factor
 
 
 class Layout(NamedTuple):

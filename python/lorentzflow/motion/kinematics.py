@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lorentzflow._checks import require_count
-from lorentzflow._native import call
+from lorentzflow._native import call_for_all
 from lorentzflow.flow.paths import Lengths, masked_call
 
 
@@ -28,10 +28,8 @@ def recover_from_ric(
         reverse_yaw: turn by −θ, as some research code does. The data set's own joints need +θ.
     """
     require_count("recover_from_ric", "joints_num", joints_num)
-    settings = (int(joints_num), int(reverse_yaw))
-    statistics = given_statistics("recover_from_ric", mean, std)
-    op = "recover_from_ric with mean and std" if statistics else "recover_from_ric"
-    return call(op, (data, *statistics), (), settings)[0]
+    options = {"joints_num": int(joints_num), "reverse_yaw": bool(reverse_yaw)}
+    return call_for_all("recover_from_ric", (data, mean, std), **options)[0]
 
 
 def given_statistics(op: str, mean: Tensor | None, std: Tensor | None) -> tuple[Tensor, ...]:
@@ -53,9 +51,9 @@ def mpjpe(joints: Tensor, target: Tensor, lengths: Lengths = None) -> Tensor:
     >>> mpjpe(torch.zeros(1, 2, 3), torch.tensor([[[3.0, 4.0, 0.0], [0.0, 0.0, 1.0]]]))
     tensor(3.)
     """
-    return masked_call("mpjpe", (joints, target), lengths, ())
+    return masked_call("mpjpe", (joints, target), lengths)
 
 
 def rms(joints: Tensor, target: Tensor, lengths: Lengths = None) -> Tensor:
     """As :func:`mpjpe`, with the root mean square of the distances in place of their mean."""
-    return masked_call("rms", (joints, target), lengths, ())
+    return masked_call("rms", (joints, target), lengths)

@@ -1,0 +1,125 @@
+"""Every public op with well-conditioned arguments, for the tests that go through them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+import lorentzflow as lf
+import reference as ref
+from lorentzflow._native import call
+from lorentzflow.compat import meru
+from samples import points
+
+
+def _hfm_loss(function, *inputs):
+    """All three results, so that a test's grad_output reaches each."""
+    *rows, first, second, curv, temperature = inputs
+    target = torch.arange(rows[0].size(0), device=rows[0].device).flip(0) // 2
+    options = {"curv": curv, "temperature": temperature}
+    if len(rows) == 2:
+        return torch.stack(function(*rows, target, image_scale=first, text_scale=second, **options))
+    return torch.stack(function(*rows, first, target, step=second, **options))
+
+
+@dataclass(frozen=True)
+class Op:
+    """`arguments` has a letter for each: point, tangent or ambient vector, space vector, point of
+    the ball, per-row number, curvature, temperature."""
+
+    name: str
+    arguments: str
+    options: dict = field(default_factory=dict)
+
+    def __repr__(self):
+        return "-".join([self.name, *self.options])
+
+    def bind(self, module) -> Callable:
+        """The op of `module`, taking only positional tensors."""
+        function, options = getattr(module, self.name, None), self.options
+        if self.name == "nearest":
+            if module is ref:
+                return lambda x, y, k: ref.pairwise_dist(x, y, k).topk(2, largest=False).values
+            return lambda x, y, k: function(x, y, 2, k).values
+        if self.name == "info_nce":
+            return lambda x, y, k, t: function(x, y, curv=k, temperature=t, **options)
+        if self.name in ("flow_loss", "alignment_loss"):
+            return partial(_hfm_loss, function or getattr(lf.hfm, self.name))
+        if self.name == "pairwise_angle" and module is lf:
+            return lambda x, y, k: -meru.oxy_angle_eval(x[..., 1:], y[..., 1:], k).mT
+        if self.name == "pairwise_score":
+            if module is ref:
+                return lambda x, y, k: -ref.pairwise_angle(x, y, k).mT
+            return lambda x, y, k: meru.oxy_angle_eval(x[..., 1:], y[..., 1:], k)
+        return function
+
+    @property
+    def fused(self):
+        return self.bind(lf)
+
+    @property
+    def reference(self):
+        return self.bind(ref)
+
+    def inputs(self, lead=(5,), dim=3, dtype=torch.float32, device="cpu"):
+        scale = dim**-0.5
+        makers = {
+            "p": lambda: points(*lead, dim, radius=1.5, curv=0.7, dtype=torch.float64),
+            "v": lambda: torch.randn(*lead, dim + 1) * scale * 0.5,
+            "s": lambda: torch.randn(*lead, dim) * scale,
+            "b": lambda: (torch.rand(*lead, dim) - 0.5) * scale,
+            "t": lambda: torch.rand(*lead, 1),
+            "k": lambda: torch.tensor(0.7),
+            "T": lambda: torch.tensor(0.6),
+        }
+        return [makers[letter]().to(device, dtype) for letter in self.arguments]
+
+
+ROW_OPS = [
+    Op("inner", "vv"),
+    Op("tangent_inner", "pvvk"),
+    Op("project", "pk"),
+    Op("project_tangent", "pvk"),
+    Op("expmap0", "sk"),
+    Op("logmap0", "pk"),
+    Op("expmap", "pvk"),
+    Op("logmap", "ppk"),
+    Op("geodesic", "pptk"),
+    Op("euler_step", "pvtk"),
+    Op("transport", "ppvk"),
+    Op("dist", "ppk"),
+    Op("sqdist", "ppk"),
+    Op("dist0", "pk"),
+    Op("to_poincare", "pk"),
+    Op("from_poincare", "bk"),
+    Op("half_aperture", "pk"),
+    Op("exterior_angle", "ppk"),
+    Op("entailment_loss", "ppk"),
+]
+PAIR_OPS = [
+    Op("pairwise_dist", "ppk"),
+    Op("nearest", "ppk"),
+    Op("diameter", "pk"),
+    Op("info_nce", "ppkT"),
+    Op("info_nce", "ppkT", {"symmetric": True, "reduction": "none", "label_smoothing": 0.1}),
+]
+OPS = ROW_OPS + PAIR_OPS
+# These take no batch dimensions, or are reached through an adapter.
+HFM_OPS = [Op("flow_loss", "pvpptkT"), Op("alignment_loss", "ssTTkT")]
+ANGLE_OPS = [Op("pairwise_angle", "ppk"), Op("pairwise_score", "ppk")]
+# Row ops that only an adapter or a module reaches: their rows, and how many numbers they take.
+UNLISTED_ROW_OPS = {
+    "clamped_expmap0": ("s", 2),
+    "scaled_expmap0": ("s", 2),
+    "keep_tangent": ("pv", 2),
+    "expmap_kept": ("pv", 2),
+    "geodesic_with_velocity": ("pp", 2),
+    "logmap0_with_time": ("p", 1),
+}
+ALL_OPS = [*OPS, *HFM_OPS, *ANGLE_OPS]
+
+
+def unlisted_row_op(name, *rows):
+    results = call(name, rows, (0.7, 0.3)[: UNLISTED_ROW_OPS[name][1]])
+    return torch.stack(results) if isinstance(results, tuple) else results
