@@ -71,7 +71,7 @@ function(add_cpu_levels list prefix)
   set(options -fno-math-errno -ffp-contract=fast)
   foreach(level ${levels})
     add_backend(${list} ${prefix}${level} ${cpu}/row/engine.cpp ${cpu}/backend.cpp
-                ${cpu}/flow/engine.cpp
+                ${cpu}/flow/engine.cpp ${cpu}/pair/gemm.cpp
                 NAMESPACE ${level}
                 OPTIONS ${options} ${${level}_options} ${arg_OPTIONS})
   endforeach()

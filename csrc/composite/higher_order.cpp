@@ -1,7 +1,9 @@
 #include "csrc/composite/higher_order.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorOperators.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -70,6 +72,12 @@ void add_higher_order(const Call& call, const std::vector<Term>& terms, const Te
   // Tracers call in with the GIL held, which the engine refuses.
   std::optional<pybind11::gil_scoped_release> unlocked;
   if (PyGILState_Check() != 0) unlocked.emplace();
+  // The caller's hooks, such as those of a checkpoint, are not meant for these graphs.
+  const auto restore_hooks =
+      c10::make_scope_exit([hooks = at::SavedTensorDefaultHooks::get_tls_state()] {
+        at::SavedTensorDefaultHooks::set_tls_state(hooks);
+      });
+  at::SavedTensorDefaultHooks::set_tls_state({});
   for (const Term& term : terms) {
     const Tensors found = [&] {
       // This runs below autograd. The guard turns that on again, and restores every key.

@@ -9,7 +9,7 @@ namespace lf::composite {
 at::Tensor weighted_results(const Arguments& arguments);
 
 // Adds each term's share of the call's outputs to `sums`, which has an entry for each variable.
-// No graph outlives its term.
+// No graph outlives its term (see Term in dispatch/operator.h).
 void add_higher_order(const Call& call, const std::vector<Term>& terms, const Tensors& sums);
 
 }  // namespace lf::composite

@@ -64,7 +64,8 @@ Tensors differentiate(Call call, at::TensorList direction, std::size_t place,
   if (!substitute_grad_outputs(call) || call.output_mask.none()) return gradient;
 
   const bool of_results = (call.output_mask & call.inputs_mask()).none();
-  if (call.order() == 0 && call.saved.size() == call.op->saved.size()) {
+  // What was saved for a higher order may lack what these gradients need.
+  if (call.order() == 0 && call.pass != Pass::kHigherOrder) {
     call.pass = Pass::kBackward;
   } else {
     call.pass =

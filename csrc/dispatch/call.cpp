@@ -1,5 +1,5 @@
 // The three functions that must agree on the order of an op's arguments: schema_of, pop_call and
-// dispatch. It is: grad_outputs, inputs, saved tensors or directions, constants, output_mask.
+// dispatch. It is: grad_outputs, inputs, saved tensors, directions, constants, output_mask.
 #include "csrc/dispatch/call.h"
 
 #include <c10/util/StringUtil.h>
@@ -32,7 +32,7 @@ std::size_t Call::end_output() const {
 std::size_t Call::option_index(std::string_view name) const {
   const auto found = std::ranges::find_if(op->options, [&](auto& own) { return own.name == name; });
   TORCH_CHECK_TYPE(found != op->options.end(), op->name, " has no option named ", name);
-  return op->scalars + (found - op->options.begin());
+  return op->scalar_count + (found - op->options.begin());
 }
 
 bool has_pass(const Operator& op, Pass pass) {
@@ -56,7 +56,7 @@ std::string schema_of(const Operator& op, Pass pass) {
     arguments.push_back(
         c10::str(input.optional || input.is_scalar() ? "Tensor? " : "Tensor ", input.name));
   for (const char* name : op.saved) {
-    if (pass == Pass::kBackward) arguments.push_back(c10::str("Tensor ", name));
+    if (takes_grad_outputs(pass)) arguments.push_back(c10::str("Tensor ", name));
   }
   if (takes_directions(pass))
     arguments.emplace_back(pass == Pass::kJvp ? "Tensor?[] tangents" : "Tensor?[] directions");
@@ -113,7 +113,7 @@ Call pop_call(const Operator& op, Pass pass, torch::jit::Stack& stack) {
     TORCH_CHECK_TYPE(call.variables[k].defined() || input.optional || input.is_scalar(),
                      op.in_errors, ": ", input.in_errors, " must be a tensor, got NoneType");
   }
-  for (std::size_t k = 0; pass == Pass::kBackward && k < op.saved.size(); ++k)
+  for (std::size_t k = 0; takes_grad_outputs(pass) && k < op.saved.size(); ++k)
     call.saved.push_back(tensor_of(std::move(*next++)));
   if (takes_directions(pass)) {
     for (c10::IValue direction : next++->toListRef())
@@ -123,7 +123,7 @@ Call pop_call(const Operator& op, Pass pass, torch::jit::Stack& stack) {
                       name_of(op, pass), ": each direction needs one entry for each variable");
     if (pass == Pass::kJvp) call.directions.resize(op.variables());
   }
-  while (call.constants.size() < op.scalars + op.options.size())
+  while (call.constants.size() < op.scalar_count + op.options.size())
     call.constants.push_back(std::move(*next++));
   call.output_mask = call.grad_outputs_mask();
   if (takes_grad_outputs(pass)) {
@@ -148,7 +148,7 @@ Tensors dispatch(const Call& call, std::optional<c10::DispatchKeySet> keys) {
   };
   if (takes_grad_outputs(call.pass)) push(call.grad_outputs());
   push(call.inputs());
-  if (call.pass == Pass::kBackward) push(call.saved);
+  if (takes_grad_outputs(call.pass)) push(call.saved);
   if (takes_directions(call.pass)) {
     c10::List<std::optional<at::Tensor>> list;
     for (const at::Tensor& direction : call.directions)

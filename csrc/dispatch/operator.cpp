@@ -10,7 +10,7 @@ namespace lf {
 
 Operator::Operator(Declaration declaration)
     : Declaration(std::move(declaration)),
-      scalars(std::ranges::count_if(inputs, &Input::is_scalar)) {
+      scalar_count(std::ranges::count_if(inputs, &Input::is_scalar)) {
   // Set by the Autocast kernel: the results are at least float32.
   options.push_back({"bool", "autocast", "False"});
 }

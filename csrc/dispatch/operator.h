@@ -98,7 +98,7 @@ class Operator : public Declaration {
   virtual bool broadcasts(const Arguments& /*arguments*/) const { return inputs[0].core_dims > 0; }
 
   std::size_t variables() const { return inputs.size() + results.size(); }
-  const std::size_t scalars;
+  const std::size_t scalar_count;
 };
 
 using Operators = std::vector<std::unique_ptr<const Operator>>;

@@ -1,17 +1,26 @@
 #include "csrc/dispatch/vmap.h"
 
 #include <ATen/functorch/BatchedTensorImpl.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 #include <pybind11/pybind11.h>
 
 #include "csrc/runtime/arguments.h"
+#include "csrc/runtime/passes.h"
 
 namespace lf {
 namespace {
 
 Tensors one_by_one(Call call, const Level& level) {
   const int64_t size = level.size.guard_int(__FILE__, __LINE__);
-  TORCH_CHECK_VALUE(size > 0, call.op->in_errors, ": cannot vmap over no entries");
+  if (size == 0) {
+    Tensors outputs = run_meta(call);
+    for (at::Tensor& output : outputs) {
+      if (output.defined())
+        output = at::empty_like(level.in_front(output), call.variables[0].device());
+    }
+    return outputs;
+  }
   std::vector<Tensors> entries(size);
   call.for_each_tensor([&](const at::Tensor& tensor) {
     const std::vector<at::Tensor> parts =

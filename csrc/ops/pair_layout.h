@@ -11,7 +11,7 @@ namespace lf {
 enum PairInput : std::size_t { kX, kY };
 
 inline std::size_t curv_input(const Arguments& arguments) {
-  return arguments.call.op->inputs.size() - arguments.call.op->scalars;
+  return arguments.call.op->inputs.size() - arguments.call.op->scalar_count;
 }
 
 // Checks x and y, and returns the batch dimensions followed by x's rows.

@@ -139,13 +139,12 @@ class TopK final : public Operator {
   // The chosen pairs go through the backward pass of `dist`.
   void backward(Launch& launch, Tensors& grads) const override {
     const Arguments& arguments = launch.arguments;
-    const at::Tensor& indices = arguments.call.saved[0];
+    const at::Tensor indices = safe_indices(arguments);
     const at::Tensor y = arguments.tensor(kY).to(arguments.compute_type);
     const at::Tensor all_rows = y.reshape({-1, y.size(-1)});
     const at::Tensor first_rows = at::arange(0, all_rows.size(0), y.size(-2), indices.options())
                                       .view(with_trailing(y.sizes().slice(0, y.dim() - 2), {1, 1}));
-    // On a GPU an index out of range is an assertion, after which the process can run nothing.
-    const at::Tensor chosen = (indices.clamp(0, y.size(-2) - 1) + first_rows).flatten();
+    const at::Tensor chosen = (indices + first_rows).flatten();
 
     Call pairs = default_call(find_operator("dist"));
     pairs.pass = Pass::kBackward;
@@ -165,19 +164,23 @@ class TopK final : public Operator {
 
   Tensors composite(const Arguments& arguments) const override {
     const composite::Pairs pairs = composite_pairs(arguments);
-    return best_of(arguments, pairs.with_nans(pairs.distances()));
+    const auto [values, indices] =
+        pairs.with_nans(pairs.distances()).sort(/*stable=*/true, -1, largest_);
+    return {values.slice(-1, 0, k(arguments)), indices.slice(-1, 0, k(arguments))};
   }
 
+  // At the saved indices, since float64 could rank a near tie the other way.
   std::vector<Term> terms(const Arguments& arguments) const override {
-    const auto value = [this](const Arguments& strip) {
-      const composite::Pairs pairs = composite_pairs(strip);
-      return (strip.grad_output() * best_of(strip, pairs.with_nans(fused_distances(pairs)))[0])
-          .sum();
-    };
     std::vector<Term> out;
     for (const Rows& rows : strips(arguments)) {
       const auto slice = [rows](std::size_t k, const at::Tensor& whole) {
         return k == kY || k == kCurv ? whole : rows.of(whole, -2);
+      };
+      const auto value = [rows](const Arguments& strip) {
+        const composite::Pairs pairs = composite_pairs(strip);
+        const at::Tensor chosen = rows.of(safe_indices(strip), -2);
+        return (strip.grad_output() * pairs.with_nans(fused_distances(pairs)).gather(-1, chosen))
+            .sum();
       };
       out.push_back({slice, value});
     }
@@ -186,10 +189,9 @@ class TopK final : public Operator {
 
  private:
   static int64_t k(const Arguments& arguments) { return arguments.call.option("k").toInt(); }
-
-  Tensors best_of(const Arguments& arguments, const at::Tensor& distances) const {
-    const auto [values, indices] = distances.sort(/*stable=*/true, -1, largest_);
-    return {values.slice(-1, 0, k(arguments)), indices.slice(-1, 0, k(arguments))};
+  // On a GPU an index out of range is an assertion, after which the process can run nothing.
+  static at::Tensor safe_indices(const Arguments& arguments) {
+    return arguments.call.saved[0].clamp(0, arguments.tensor(kY).size(-2) - 1);
   }
 
   bool largest_;

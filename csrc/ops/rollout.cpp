@@ -121,7 +121,7 @@ class Rollout final : public Operator {
     return out;
   }
 
-  std::size_t curv() const { return inputs.size() - scalars; }
+  std::size_t curv() const { return inputs.size() - scalar_count; }
   std::size_t radius() const { return curv() + 1; }
   std::size_t step_size() const { return curv() + 2; }
 

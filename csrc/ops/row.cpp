@@ -43,7 +43,7 @@ Summed summed_grad(Launch& launch, Tensors& grads, int input, const Grid& grid) 
   return {rows.numel(), rows.size(-1), strides->first, strides->second};
 }
 
-// Allocates one with a row for each place on the grid.
+// Allocates a gradient with a row for each place on the grid.
 Destination full_grad(Launch& launch, Tensors& grads, int input, const Grid& grid) {
   if (!launch.needs_grad(input)) return {};
   const at::Tensor& rows = launch.arguments.tensor(input);
@@ -100,7 +100,7 @@ class RowOperator final : public Operator {
     const at::TensorList grad_outputs = launch.arguments.call.grad_outputs();
     const Grid grid = grid_for(launch.arguments, grad_outputs[0]);
     const at::DimVector per_row = with_trailing(grid.shape, 1);
-    const at::ScalarType stored = launch.stored_together(grad_outputs);
+    const at::ScalarType stored = stored_type(launch, grad_outputs);
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
       const RowProblem<T> rows = problem<T>(launch, grid);
       RowGradients<T> to;
@@ -128,7 +128,7 @@ class RowOperator final : public Operator {
     const at::Tensor zeros =
         launch.empty({arguments.tensor(0).size(-1)}, arguments.compute_type).zero_();
     launch.with_kernels([&]<class T>(const Kernels<T>& kernels) {
-      const RowProblem<T> rows = problem<T>(launch, grid, /*as_stored=*/false);
+      const RowProblem<T> rows = problem<T>(launch, grid);
       RowTangents<T> from{.results = destinations(tangents)};
       for (int k = 0; k < rows_; ++k) {
         from.rows[k] =
@@ -151,7 +151,7 @@ class RowOperator final : public Operator {
  private:
   std::size_t curv() const { return rows_; }
   std::size_t param() const { return rows_ + 1; }
-  bool has_param() const { return scalars > 1; }
+  bool has_param() const { return scalar_count > 1; }
 
   // The first split of the result's leading dimensions that needs no copy, if there is one.
   Grid grid_for(const Arguments& arguments, const at::Tensor& result) const {
@@ -166,8 +166,20 @@ class RowOperator final : public Operator {
     return {grid.shape};
   }
 
+  // The type in which the kernel reads `own`, which is an input or the grad_outputs.
+  at::ScalarType stored_type(const Launch& launch, at::TensorList own) const {
+    const Call& call = launch.arguments.call;
+    if (call.pass == Pass::kJvp) return launch.arguments.compute_type;
+    if (launch.backend.mixes_formats) return launch.stored_together(own);
+    Tensors all(call.variables.begin(), call.variables.begin() + rows_);
+    if (call.pass == Pass::kBackward && output_ != Kind::kScalar)
+      all.append(call.grad_outputs().begin(), call.grad_outputs().end());
+    all.append(own.begin(), own.end());
+    return launch.stored_together(all);
+  }
+
   template <class T>
-  RowProblem<T> problem(Launch& launch, const Grid& grid, bool as_stored = true) const {
+  RowProblem<T> problem(Launch& launch, const Grid& grid) const {
     const Arguments& arguments = launch.arguments;
     const bool space_only = arguments.flag("space_only");
     RowProblem<T> out{.op = index_,
@@ -178,9 +190,8 @@ class RowOperator final : public Operator {
                       .curv = launch.scalar<T>(curv())};
     for (int k = 0; k < rows_; ++k) {
       const at::Tensor& rows = arguments.tensor(k);
-      out.rows[k] = launch.source(
-          rows, grid, as_stored ? launch.stored_as(rows.scalar_type()) : arguments.compute_type,
-          time_columns(input_(k), space_only));
+      out.rows[k] =
+          launch.source(rows, grid, stored_type(launch, rows), time_columns(input_(k), space_only));
     }
     if (has_param()) out.param = launch.scalar<T>(param(), grid);
     return out;

@@ -64,7 +64,7 @@ void Arguments::check_input(const Input& declared, const at::Tensor& input) {
 }
 
 double Arguments::value(std::size_t input) const {
-  return call.constants[input + call.op->scalars - call.op->inputs.size()].toDouble();
+  return call.constants[input + call.op->scalar_count - call.op->inputs.size()].toDouble();
 }
 
 void Arguments::check_value(std::size_t input, double value) const {

@@ -111,6 +111,9 @@ Tensors run_backward(const Arguments& arguments, const Outputs& outputs) {
 
 Tensors run_higher_order(const Arguments& arguments, const Outputs& outputs) {
   Call call = arguments.call;
+  call.for_each_tensor([&](at::Tensor& tensor) {
+    if (tensor.defined() && tensor.dim() == 0) tensor = tensor.to(arguments.device);
+  });
   Tensors sums(call.variables.size());
   for (std::size_t k = 0; k < sums.size(); ++k) {
     const auto options = at::device(arguments.device).dtype(arguments.compute_type);

@@ -40,6 +40,7 @@ struct Backend {
   const char* name = nullptr;
   bool host_memory = false;  // the caller may read arguments, without waiting for a device
   bool reads_halves = false;
+  bool mixes_formats = false;  // or else the rows and grad_outputs of a row op must share one
   bool sums_broadcasts = false;
   Kernels<float> f32;
   Kernels<double> f64;

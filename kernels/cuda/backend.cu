@@ -89,6 +89,7 @@ const Backend& cuda_backend() {
   static const Backend kBackend{.name = LF_TARGET_NAME,
                                 .host_memory = false,
                                 .reads_halves = true,
+                                .mixes_formats = true,
                                 .sums_broadcasts = false,
                                 .f32 = kernels<float>(),
                                 .f64 = kernels<double>(),

@@ -11,8 +11,6 @@ template <class Measure>
 struct SumBlock {
   using F64 = Vec<double>;
   using Totals = Terms<F64, Measure::kTerms>;
-  // Clips up to this long are summed side by side, as far as registers allow.
-  static constexpr int64_t kShortClip = (Measure::kTerms == 1 ? 12 : 1) * F64::kLanes;
   ClipSums<Measure> sums;
   int64_t block_size;
 
@@ -28,30 +26,12 @@ struct SumBlock {
 
   Totals totals(const Lanes<double, false>& clips, int64_t piece, int64_t chunk) const {
     F64 by_lane[Measure::kTerms][F64::kLanes];
-    if (sums.chunk_size <= kShortClip && !sums.clips.lengths) {
-      const auto take = [&](const auto& at, bool adds) {
-        LF_UNROLL
-        for (int lane = 0; lane < F64::kLanes; ++lane) {
-          const int64_t clip = clips.index + min(lane, clips.count - 1);
-          const Totals own = sums.measure.terms(clip, piece)(at);
-          LF_UNROLL
-          for (int k = 0; k < Measure::kTerms; ++k)
-            by_lane[k][lane] = adds ? by_lane[k][lane] + own[k] : own[k];
-        }
-      };
-      int64_t index = (sums.chunk_size - 1) / F64::kLanes * F64::kLanes;
-      take(Lanes<double, false>{index, static_cast<int>(sums.chunk_size - index)}, false);
-      while (kShortClip > F64::kLanes && (index -= F64::kLanes) >= 0)
-        take(Lanes<double, true>{index}, true);
-    } else {
-      for (int lane = 0; lane < F64::kLanes; ++lane) {
-        const int64_t clip = clips.index + min(lane, clips.count - 1);
-        const Totals own = LaneGroup::sum_by_lane<Measure::kTerms>(
-            clips.has(lane) ? sums.span(clip, chunk) : ClipRange{},
-            sums.measure.terms(clip, piece));
-        LF_UNROLL
-        for (int k = 0; k < Measure::kTerms; ++k) by_lane[k][lane] = own[k];
-      }
+    for (int lane = 0; lane < F64::kLanes; ++lane) {
+      const int64_t clip = clips.index + min(lane, clips.count - 1);
+      const Totals own = LaneGroup::sum_by_lane<Measure::kTerms>(
+          clips.has(lane) ? sums.span(clip, chunk) : ClipRange{}, sums.measure.terms(clip, piece));
+      LF_UNROLL
+      for (int k = 0; k < Measure::kTerms; ++k) by_lane[k][lane] = own[k];
     }
     Totals out;
     for (int k = 0; k < Measure::kTerms; ++k) out.term[k] = sum_each(by_lane[k]);

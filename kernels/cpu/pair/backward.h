@@ -1,8 +1,6 @@
 // What the backward pass of the pair engine does with a tile of products, on the CPU.
 #pragma once
 
-#include <algorithm>
-
 #include "kernels/cpu/pair/tile.h"
 #include "kernels/drivers/pair/epilogues.h"
 
@@ -119,83 +117,40 @@ template <class T, bool NeedsGradCurv, class Weights>
   return any_recomputed;
 }
 
-// A tile's share of one side's gradient.
+// A tile's rows of one side's GradAccumulator.
 template <class T>
-class TileProducts {
- public:
-  T* const data;  // null if the side needs no gradient
-  const int64_t stride;
-
-  TileProducts(const Tile<T>& tile, const GradAccumulator<T>& accumulator, bool is_x)
-      : data(accumulator.products
-                 ? accumulator.at(is_x ? tile.operands.x : tile.operands.y,
-                                  is_x ? tile.row_split : tile.column_split, tile.batch,
-                                  is_x ? tile.first_row : tile.first_column)
-                 : nullptr),
-        stride(accumulator.row_stride),
-        tile_(tile),
-        accumulator_(accumulator),
-        is_x_(is_x),
-        row_count_(is_x ? tile.rows : tile.columns),
-        started_(!(is_x ? tile.starts_rows : tile.starts_columns)) {}
-
-  // Makes the products fit to be added to.
-  void start() {
-    for (int64_t k = 0; data && !started_ && k < row_count_; ++k)
-      std::memset(data + k * stride, 0, max(tile_.operands.dim, Vec<T>::kLanes) * sizeof(T));
-    started_ = true;
-  }
-
-  // Adds the tile's gradients times the other side's z. The rows' sums must include this tile.
-  void add_products() const {
-    const PairOperands<T>& operands = tile_.operands;
-    const int64_t depth = is_x_ ? tile_.columns : tile_.rows;
-    const bool is_last = is_x_ ? tile_.first_column + depth == operands.y.count
-                               : tile_.first_row + depth == operands.x.count;
-    const Side<T>& side = is_x_ ? operands.x : operands.y;
-    Product<T> product{tile_.values,
-                       is_x_ ? Tile<T>::kStride : 1,
-                       is_x_ ? 1 : Tile<T>::kStride,
-                       is_x_ ? tile_.y_z(0) : tile_.x_z(0),
-                       Vec<T>::kLanes,
-                       (is_x_ ? operands.y_z : operands.x_z).inner_stride,
-                       data,
-                       stride};
-    T row_weight[std::max(Tile<T>::kHeight, Tile<T>::kWidth)];
-    if (accumulator_.finishes && is_last) {
-      const int64_t first = is_x_ ? tile_.x_id(0) : tile_.y_id(0);
-      for (int64_t k = 0; k < row_count_; ++k) {
-        row_weight[k] = T(accumulator_.sums.gradient(side, first + k, operands.curv).row_weight);
-        if (stride > operands.dim) data[k * stride - 1] = 0;
-      }
-      product.weights = row_weight;
-      product.rows = is_x_ ? tile_.x_z(0) : tile_.y_z(0);
-      product.rows_stride = (is_x_ ? operands.x_z : operands.y_z).inner_stride;
-    }
-    const int64_t vectors = ceil_div(operands.dim, Vec<T>::kLanes);
-    if (vectors > 1) product.overlap = vectors * Vec<T>::kLanes - operands.dim;
-    multiply(product, row_count_, vectors, depth, started_);
-  }
-
- private:
-  const Tile<T>& tile_;
-  const GradAccumulator<T>& accumulator_;
-  bool is_x_;
-  int64_t row_count_;
-  bool started_;  // or else the products hold nothing yet
+struct TileProducts {
+  T* data;  // null if the side needs no gradient
+  int64_t stride;
 };
+
+// Adds the tile's EntryGrad::angular times the other side's z.
+template <class T>
+void add_products(const Tile<T>& tile, const TileProducts<T>& to, bool is_x) {
+  const PairOperands<T>& operands = tile.operands;
+  const int64_t vectors = ceil_div(operands.dim, Vec<T>::kLanes);
+  multiply<T>({.a = tile.values,
+               .a_row = is_x ? Tile<T>::kStride : 1,
+               .a_step = is_x ? 1 : Tile<T>::kStride,
+               .b = is_x ? tile.y_z(0) : tile.x_z(0),
+               .b_vector = Vec<T>::kLanes,
+               .b_step = (is_x ? operands.y_z : operands.x_z).inner_stride,
+               .c = to.data,
+               .c_row = to.stride,
+               .overlap = vectors > 1 ? vectors * Vec<T>::kLanes - operands.dim : 0},
+              is_x ? tile.rows : tile.columns, vectors, is_x ? tile.columns : tile.rows, true);
+}
 
 // A recomputed entry of row i would cancel in the products, so its gradient comes from its chord.
 template <class T>
-[[gnu::noinline]] void add_chord_grads(const Tile<T>& tile, int64_t i, TileProducts<T>& grad_x,
-                                       TileProducts<T>& grad_y) {
+[[gnu::noinline]] void add_chord_grads(const Tile<T>& tile, int64_t i,
+                                       const TileProducts<T>& grad_x,
+                                       const TileProducts<T>& grad_y) {
   using ExactV = typename Tile<T>::ExactV;
   constexpr int kLanes = Vec<T>::kLanes;
   tile.for_each_recomputed([&](int64_t j) {
     const T grad = std::exchange(tile.row(i)[j], 0);
     if (grad == 0) return;
-    grad_x.start();
-    grad_y.start();
     const bool flipped = (tile.flipped[j / kLanes] >> j % kLanes & 1U) != 0;
     tile.along_chord(
         i, j, flipped, [&](const auto& chord, ExactV element, int64_t at, auto... lanes) {
@@ -215,8 +170,11 @@ void finish_tile(Tile<T>& tile, const BackwardEpilogue<T, Weights, NeedsGradCurv
   const int64_t columns = tile.columns;
   const int64_t x_at = tile.row_split * operands.x.total_rows + tile.x_id(0);
   const int64_t y_at = tile.column_split * operands.y.total_rows + tile.y_id(0);
-  TileProducts<T> grad_x(tile, epilogue.x, true);
-  TileProducts<T> grad_y(tile, epilogue.y, false);
+  const TileProducts<T> grad_x{
+      epilogue.x.at(operands.x, tile.row_split, tile.batch, tile.first_row), epilogue.x.row_stride};
+  const TileProducts<T> grad_y{
+      epilogue.y.at(operands.y, tile.column_split, tile.batch, tile.first_column),
+      epilogue.y.row_stride};
   const T* const y_norms = operands.y.fields + kNorm * operands.y.total_rows + tile.y_id(0);
   alignas(64) T column_angular[Tile<T>::kWidth] = {};
   alignas(64) T column_radial[Tile<T>::kWidth] = {};
@@ -243,13 +201,13 @@ void finish_tile(Tile<T>& tile, const BackwardEpilogue<T, Weights, NeedsGradCurv
   }
 
   if constexpr (NeedsGradCurv) epilogue.grad_curv_sums[tile.task] += sum_lanes(grad_curv);
-  if (grad_x.data) grad_x.add_products();
+  if (grad_x.data) add_products(tile, grad_x, true);
   if (!grad_y.data) return;
   for (int64_t j = 0; j < columns; ++j) {
     epilogue.y.sums.angular[y_at + j] += column_angular[j];
     epilogue.y.sums.radial[y_at + j] += column_radial[j];
   }
-  grad_y.add_products();
+  add_products(tile, grad_y, false);
 }
 
 }  // namespace lf::inline LF_TARGET

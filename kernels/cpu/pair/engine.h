@@ -34,11 +34,7 @@ class PairEngine {
 
   template <class U>
   U* zeros(int64_t count) {
-    U* data = allocate<U>(context_, count);
-    run_ranges(context_, count, 1, 1, [data](Range range) {
-      std::memset(data + range.begin, 0, (range.end - range.begin) * sizeof(U));
-    });
-    return data;
+    return clear(allocate<U>(context_, count), count);
   }
 
   template <class F>
@@ -82,10 +78,8 @@ class PairEngine {
   template <class Weights, class Ready>
   GradCurvSums backward(const Weights& weights, const PairGradients<T>& grads, const Ready& ready) {
     const int time = !grads.space_only;
-    const GradAccumulator<T> x = make_accumulator(
-        operands_.x, row_splits, ceil_div(problem_.m, Vec<T>::kLanes), grads.x, time);
-    const GradAccumulator<T> y = make_accumulator(
-        operands_.y, column_splits, ceil_div(strip_height_, operands_.row_step()), grads.y, time);
+    const GradAccumulator<T> x = make_accumulator(operands_.x, row_splits, grads.x, time);
+    const GradAccumulator<T> y = make_accumulator(operands_.y, column_splits, grads.y, time);
     const GradCurvSums grad_curv_sums{zeros<double>(tasks()), tasks()};
     for (strip_.begin = 0; strip_.begin < problem_.n; strip_.begin = strip_.end) {
       strip_.end = min(problem_.n, strip_.begin + strip_height_);
@@ -97,13 +91,21 @@ class PairEngine {
         run_tiles(BackwardEpilogue<T, Weights, false>{weights, x, y, grad_curv_sums.data});
       }
     }
-    if (grads.x && !x.finishes) operands_.write_gradient(operands_.x, x, grads.x, time);
-    if (grads.y && !y.finishes) operands_.write_gradient(operands_.y, y, grads.y, time);
+    if (grads.x) operands_.write_gradient(operands_.x, x, grads.x, time);
+    if (grads.y) operands_.write_gradient(operands_.y, y, grads.y, time);
     return grad_curv_sums;
   }
 
  private:
   int64_t tasks() const { return problem_.batch * row_splits * column_splits; }
+
+  template <class U>
+  U* clear(U* data, int64_t count) {
+    run_ranges(context_, count, 1, 1, [data](Range range) {
+      std::memset(data + range.begin, 0, (range.end - range.begin) * sizeof(U));
+    });
+    return data;
+  }
 
   // A row has a split for each cut across the columns; takes the grid with the fewest in all.
   void plan_grid(const PairOptions& options) {
@@ -147,20 +149,20 @@ class PairEngine {
     }
   }
 
-  // The splits share `pieces` of the other side. A split's first tile overwrites its products, so
-  // they are cleared only if one may get no tile.
-  GradAccumulator<T> make_accumulator(const Side<T>& side, int64_t splits, int64_t pieces, T* out,
+  // A single split's products are summed in the gradient itself.
+  GradAccumulator<T> make_accumulator(const Side<T>& side, int64_t splits, T* out,
                                       int time_column) {
     if (!out) return {};
     const int64_t count = splits * side.total_rows;
     const int64_t width = problem_.dim + time_column;
     T* sums = zeros<T>(2 * count);
     const SplitSums<T> split_sums{sums, sums + count, splits};
-    if (splits == 1 && problem_.dim >= Vec<T>::kLanes)
-      return {split_sums, out + time_column, side.count * width, width, !operands_.centred()};
-    const int64_t size = count * operands_.stride;
-    return {split_sums, splits > pieces ? zeros<T>(size) : allocate<T>(context_, size),
-            side.pitch * operands_.stride, operands_.stride};
+    if (splits == 1 && problem_.dim >= Vec<T>::kLanes) {
+      clear(out, problem_.batch * side.count * width);
+      return {split_sums, out + time_column, side.count * width, width};
+    }
+    return {split_sums, zeros<T>(count * operands_.stride), side.pitch * operands_.stride,
+            operands_.stride};
   }
 
   template <class Epilogue>
@@ -174,20 +176,13 @@ class PairEngine {
     const Range columns = part_of(problem_.m, Vec<T>::kLanes, row_splits, tile.row_split);
     for (tile.first_row = rows.begin; tile.first_row < rows.end; tile.first_row += tile.rows) {
       tile.rows = min(Tile<T>::kHeight, rows.end - tile.first_row);
-      tile.starts_rows = true;
-      tile.starts_columns = tile.first_row == rows.begin && strip_.begin == 0;
-      walk_columns(tile, columns, epilogue);
-    }
-  }
-
-  template <class Epilogue>
-  void walk_columns(Tile<T>& tile, Range columns, const Epilogue& epilogue) const {
-    for (tile.first_column = columns.begin; tile.first_column < columns.end;
-         tile.first_column += tile.columns, tile.starts_rows = false) {
-      tile.columns = min(Tile<T>::kWidth, columns.end - tile.first_column);
-      context_.check_interrupt();
-      load_products(tile);
-      finish_tile(tile, epilogue);
+      for (tile.first_column = columns.begin; tile.first_column < columns.end;
+           tile.first_column += tile.columns) {
+        tile.columns = min(Tile<T>::kWidth, columns.end - tile.first_column);
+        context_.check_interrupt();
+        load_products(tile);
+        finish_tile(tile, epilogue);
+      }
     }
   }
 

@@ -23,22 +23,16 @@ void for_each_stored_row(const Tile<T>& tile, const Destination& out, const F& b
   });
 }
 
-// Short rows would each wait on a long chain of results, so this many take each step together.
-inline constexpr int kRowsTogether = 8;
-
 template <class T>
 [[gnu::flatten]] void finish_tile(Tile<T>& tile, const StoreEpilogue<T> epilogue) {
   using V = Vec<T>;
-  const bool distances = epilogue.value == PairValue::kDistance;
-  const int64_t together = tile.columns <= 4 * V::kLanes ? kRowsTogether : 1;
-  alignas(64) T sinh_lengths[kRowsTogether][Tile<T>::kWidth];
+  alignas(64) T sinh_lengths[Tile<T>::kWidth];
   for_each_stored_row(tile, epilogue.out, [&](int64_t i, auto* out) {
-    const int64_t own = i & (together - 1);
-    const int64_t count = own == 0 ? min(together, tile.rows - i) : 0;
-    for (int64_t k = 0; k < count; ++k) tile.to_gaps(i + k);
-    for (int64_t k = 0; distances && k < count; ++k)
-      tile.to_sinh_lengths(tile.row(i + k), sinh_lengths[k]);
-    if (distances) return tile.to_distances(tile.row(i), sinh_lengths[own], out);
+    tile.to_gaps(i);
+    if (epilogue.value == PairValue::kDistance) {
+      tile.to_sinh_lengths(tile.row(i), sinh_lengths);
+      return tile.to_distances(tile.row(i), sinh_lengths, out);
+    }
     for_each_vector<V>(tile.columns,
                        [out, curv = tile.curv, gaps = tile.row(i)](int64_t j, auto... lanes) {
                          store_rounded(curv.inner(V::load(gaps + j)), out + j, lanes...);
@@ -114,65 +108,45 @@ void finish_tile(Tile<T>& tile, const TopKEpilogue<T> epilogue) {
   }
 }
 
-// Turns `count` rows from `top` on into e^δ − 1, and folds each into its softmin.
+// Turns row i into e^δ − 1, and folds it into its softmin.
 template <class T>
-void fold_rows(Tile<T>& tile, const SoftminEpilogue<T>& epilogue, T sharpness, int64_t top,
-               int count) {
+[[gnu::flatten]] void fold_row(Tile<T>& tile, const SoftminEpilogue<T>& epilogue, T sharpness,
+                               int64_t i) {
   using V = Vec<T>;
   const Curvature<T> curv = tile.curv;
   const int64_t padded = round_up(tile.columns, V::kLanes);
-  const int64_t first_state = tile.row_split * tile.operands.x.total_rows + tile.x_id(top);
-  int64_t targets[kRowsTogether];  // -1 if outside the tile
-  for (int k = 0; k < count; ++k) {
-    const int64_t i = top + k;
-    const int64_t target =
-        target_of(epilogue.options, tile.x_id(i), tile.first_row + i) - tile.first_column;
-    targets[k] = target >= 0 && target < tile.columns ? target : -1;
-    tile.to_gaps(i);
-    if (targets[k] >= 0) tile.row(i)[target] = tile.exact_gap(i, target);
+  T* const entries = tile.row(i);
+  tile.to_gaps(i);
+  for (int64_t j = 0; j < padded; j += V::kLanes)
+    curv.expm1_dist(V::load(entries + j)).store(entries + j);
+  const int64_t target =
+      target_of(epilogue.options, tile.x_id(i), tile.first_row + i) - tile.first_column;
+  if (target >= 0 && target < tile.columns) {
+    epilogue.target_expm1_dist[tile.x_id(i)] = curv.expm1_dist(tile.exact_gap(i, target));
+    entries[target] = T(kSkipped);
   }
-  for (int k = 0; k < count; ++k) {
-    T* const entries = tile.row(top + k);
-    for (int64_t j = 0; j < padded; j += V::kLanes)
-      curv.expm1_dist(V::load(entries + j)).store(entries + j);
-  }
-  for (int k = 0; k < count; ++k) {
-    T* const entries = tile.row(top + k);
-    if (targets[k] >= 0)
-      epilogue.target_expm1_dist[tile.x_id(top + k)] =
-          std::exchange(entries[targets[k]], T(kSkipped));
-    for (int64_t j = tile.columns; j < padded; ++j) entries[j] = T(kSkipped);
+  for (int64_t j = tile.columns; j < padded; ++j) entries[j] = T(kSkipped);
+
+  V closest = kSkipped;
+  for (int64_t j = 0; j < padded; j += V::kLanes) closest = minimum(closest, V::load(entries + j));
+  const T lowest = fold_lanes(closest, minimum<V>);
+  const int64_t index = tile.row_split * tile.operands.x.total_rows + tile.x_id(i);
+  Softmin<T> state = epilogue.rows.get(index);
+  if (state.sum == 0) {
+    state.nearest = lowest;
+  } else if (lowest < state.nearest) {
+    state.lower(lowest, sharpness);
   }
 
-  Softmin<T> states[kRowsTogether];
-  for (int k = 0; k < count; ++k) {
-    V closest = kSkipped;
-    for (int64_t j = 0; j < padded; j += V::kLanes)
-      closest = minimum(closest, V::load(tile.row(top + k) + j));
-    const T lowest = fold_lanes(closest, minimum<V>);
-    states[k] = epilogue.rows.get(first_state + k);
-    if (states[k].sum == 0) {
-      states[k].nearest = lowest;
-    } else if (lowest < states[k].nearest) {
-      states[k].lower(lowest, sharpness);
-    }
-  }
-  alignas(64) T excess[kRowsTogether][Tile<T>::kWidth];
-  for (int k = 0; k < count; ++k) {
-    const T* const entries = tile.row(top + k);
-    const V nearest = states[k].nearest;
-    for (int64_t j = 0; j < padded; j += V::kLanes)
-      excess_over(nearest, V::load(entries + j)).store(excess[k] + j);
-  }
-  for (int k = 0; k < count; ++k) {
-    const T* const entries = tile.row(top + k);
-    Softmin<V> part{states[k].nearest, 0, 0, 0};
-    const V base = epilogue.options.label_smoothing > 0 ? log1p(part.nearest) : 0;
-    for (int64_t j = 0; j < padded; j += V::kLanes)
-      part.add(V::load(entries + j), V::load(excess[k] + j), base, sharpness);
-    states[k].add_sums({0, sum_lanes(part.sum), sum_lanes(part.spread), sum_lanes(part.total)});
-    epilogue.rows.set(first_state + k, states[k]);
-  }
+  Softmin<V> part{state.nearest, 0, 0, 0};
+  alignas(64) T excess[Tile<T>::kWidth];
+  for (int64_t j = 0; j < padded; j += V::kLanes)
+    excess_over(part.nearest, V::load(entries + j)).store(excess + j);
+  const V base = epilogue.options.label_smoothing > 0 ? log1p(part.nearest) : 0;
+  for (int64_t j = 0; j < padded; j += V::kLanes)
+    part.add(V::load(entries + j), V::load(excess + j), base, sharpness);
+  state.add_sums({0, sum_lanes(part.sum), sum_lanes(part.spread), sum_lanes(part.total)});
+  epilogue.rows.set(index, state);
 }
 
 template <class T>
@@ -180,9 +154,7 @@ void finish_tile(Tile<T>& tile, const SoftminEpilogue<T>& epilogue) {
   using V = Vec<T>;
   const T sharpness = tile.curv.inverse_root / positive_value(epilogue.options.temperature);
   const int64_t total_rows = tile.operands.x.total_rows;
-  for (int64_t top = 0; top < tile.rows; top += kRowsTogether)
-    fold_rows(tile, epilogue, sharpness, top,
-              static_cast<int>(min(kRowsTogether, tile.rows - top)));
+  for (int64_t i = 0; i < tile.rows; ++i) fold_row(tile, epilogue, sharpness, i);
   if (!epilogue.options.symmetric) return;
 
   const int64_t first =

@@ -15,9 +15,9 @@ struct GradAccumulator {
   T* products = nullptr;  // Σ g·z_other (see RowGradient), for each split
   int64_t batch_stride = 0;
   int64_t row_stride = 0;
-  bool finishes = false;  // they lie in the gradient itself, and a row's last one finishes it
 
   T* at(const Side<T>& side, int64_t split, int64_t batch, int64_t row) const {
+    if (!products) return nullptr;
     return products + (split * side.total_rows + row) * row_stride + batch * batch_stride;
   }
 };

@@ -34,9 +34,6 @@ struct Tile {
   int64_t rows = 0;
   int64_t first_column = 0;
   int64_t columns = 0;
-  // Whether no tile of the same split has met these rows, or these columns.
-  bool starts_rows = false;
-  bool starts_columns = false;
   // Lane bits, for the row last converted.
   unsigned recomputed[kVectors] = {};
   unsigned flipped[kVectors] = {};  // of those recomputed, the angles whose chords turn y round

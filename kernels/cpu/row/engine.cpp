@@ -1,7 +1,5 @@
 // The row engine on the CPU. It walks the rows in blocks. Between the passes over a block each lane
 // holds one row's numbers, so a formula serves them all.
-#include <span>
-
 #include "kernels/cpu/row/broadcast_sums.h"
 #include "kernels/cpu/row/long_rows.h"
 #include "kernels/cpu/row/short_rows.h"
@@ -59,13 +57,10 @@ void walk(const RowProblem<T>& problem, const Source* extra_rows, Range range, c
   using Pass = SecondPass<Op, Mode>;
   using V = Vec<Exact<T>>;
   constexpr bool kCombines = Mode == RowMode::kBackward || Op::kOutput != Kind::kScalar;
-  const int64_t bytes =
-      problem.outer * problem.inner * problem.dim * Pass::kElements * int64_t{sizeof(T)};
-  RowInputs<Pass::kElements> inputs{{}, problem.dim, kCombines, residence_of(bytes)};
+  RowInputs<Pass::kElements> inputs{{}, problem.dim, kCombines};
   for (int k = 0; k < Pass::kElements; ++k)
     inputs.rows[k] = k < Op::kRows ? problem.rows[k] : extra_rows[k - Op::kRows];
   const int64_t height = Rows::height(inputs);
-  const int together = Rows::together(inputs);
 
   Rows rows[Rows::kTogether];
   Block<T, Pass> blocks[Rows::kTogether];
@@ -75,7 +70,7 @@ void walk(const RowProblem<T>& problem, const Source* extra_rows, Range range, c
                          0};
   for (int64_t first = range.begin; first < range.end;) {
     int used = 0;
-    for (; used < together && first < range.end;
+    for (; used < Rows::kTogether && first < range.end;
          ++used, first += positions.count, positions.advance()) {
       auto& block = blocks[used];
       positions.count = static_cast<int>(min(height, range.end - first));

@@ -1,8 +1,10 @@
 // Where the rows of a block lie in memory.
 #pragma once
 
+#include <span>
+
 #include "kernels/api/row.h"
-#include "kernels/cpu/simd/halves.h"
+#include "kernels/cpu/simd/lanes.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -35,22 +37,12 @@ struct RowPositions {
   }
 };
 
-// Where a call's inputs are likely to be, going by their size.
-enum class Residence { kL2, kL3, kMemory };
-
-inline Residence residence_of(int64_t bytes) {
-  return bytes <= 512 << 10  ? Residence::kL2
-         : bytes <= 10 << 20 ? Residence::kL3
-                             : Residence::kMemory;
-}
-
 // A row op's inputs, then the extra rows of a derivative.
 template <int Elements>
 struct RowInputs {
   Source rows[Elements];
   int64_t dim;
   bool combines;  // the op has a third pass
-  Residence residence;
 };
 
 // One weighted sum for each of a block's rows, from row `first` of `out` on.
@@ -63,13 +55,11 @@ struct RowOutput {
   V time;
 };
 
-// The hardware's prefetcher stops at each page, so the first pass over the rows gets help. This
-// much is on its way, over all streams.
-inline constexpr int64_t kBytesAhead = 8192;
-
+// The hardware's prefetcher stops at each page, so the first pass over the rows gets help.
 template <int Writes = 0>
 [[gnu::always_inline]] inline void prefetch_ahead(const void* cell) {
-  __builtin_prefetch(static_cast<const char*>(cell) + kBytesAhead / 3, Writes);
+  constexpr int kBytesAhead = 2752;
+  __builtin_prefetch(static_cast<const char*>(cell) + kBytesAhead, Writes);
 }
 
 // Element `index` of each row, one to a lane.
@@ -89,9 +79,9 @@ template <class T>
     if constexpr (Real<U>) {
       lanes = V::from_lanes([&](int row) { return data[offsets[row]]; });
     } else {
-      U accumulator[V::kLanes];
-      for (int row = 0; row < V::kLanes; ++row) accumulator[row] = data[offsets[row]];
-      lanes = load_stored<V>(accumulator);
+      U gathered[V::kLanes];
+      for (int row = 0; row < V::kLanes; ++row) gathered[row] = data[offsets[row]];
+      lanes = load_stored<V>(gathered);
     }
   });
   return lanes;

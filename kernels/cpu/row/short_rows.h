@@ -20,7 +20,6 @@ class ShortRows {
   // Short rows leave a formula waiting on its own results, so several blocks go through each step
   // together.
   static constexpr int kTogether = 4;
-  static int together(const RowInputs<kElements>& /*inputs*/) { return kTogether; }
   static int64_t height(const RowInputs<kElements>& /*inputs*/) { return kLanes; }
 
   // Passes 1 and 2: x·x, and the rest of the Gram matrix. `find_shifts` turns the anchor's products

@@ -263,12 +263,6 @@ template <int Count, class T>
   return out;
 }
 
-// Lane i is lane i + by, round the end.
-template <class T>
-Vec<T> rotated(Vec<T> v, int by) {
-  return permute(v, v, lane_indices<T>() + by);
-}
-
 template <class T>
 Vec<T> even_lanes(Vec<T> a, Vec<T> b) {
   return shuffle<[](int i) { return 2 * i; }>(a, b);
@@ -278,8 +272,7 @@ Vec<T> odd_lanes(Vec<T> a, Vec<T> b) {
   return shuffle<[](int i) { return 2 * i + 1; }>(a, b);
 }
 
-// Lane i of the result is the sum of vectors[i]; a third of the work of summing each. Halves
-// are folded onto each other, so a vector that is rotated keeps its sum to the last bit.
+// Lane i of the result is the sum of vectors[i]; a third of the work of summing each.
 template <class T, int Count = Vec<T>::kLanes>
 [[gnu::always_inline]] inline Vec<T> sum_each(const Vec<T>* vectors) {
   if constexpr (Count == 1) {
@@ -329,12 +322,6 @@ template <class T, class Row, class Put>
   for (int i = 0; i < kLanes; ++i) {
     if (i < count) put(i, rows[i]);
   }
-}
-
-// How many elements lie before the first place where a vector of them is aligned.
-template <class V, class U>
-int to_boundary(const U* data) {
-  return static_cast<int>(-(reinterpret_cast<std::uintptr_t>(data) / sizeof(U)) % V::kLanes);
 }
 
 // Calls body(offset) for each whole vector of `count` elements, then body(offset, lanes) for the

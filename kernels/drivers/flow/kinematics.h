@@ -1,5 +1,5 @@
 // The kinematic map: scans along a clip give the root's poses, then each frame places its joints.
-// The scans are in double, so a long clip does not drift.
+// The scans are in double, so a long clip does not drift. api/flow.h has a frame's layout.
 #pragma once
 
 #include "kernels/drivers/flow/thread_group.h"

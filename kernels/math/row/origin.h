@@ -32,7 +32,6 @@ struct ScaledExpmap0 : Expmap0 {
   static constexpr const char* kName = "scaled_expmap0";
   static constexpr const char* kArguments[] = {"u", "scale"};
   static constexpr bool kHasParam = true;
-  static constexpr bool kParamPerRow = true;
 
   template <class N>
   static LF_FN Row<N, 1> apply(const GramBasis<N, 1>& b) {

@@ -56,7 +56,8 @@ def output_gain(
         v = torch.randn(z.shape, dtype=z.dtype, device=device, generator=generator).to(z.device)
         v /= distance(v, torch.zeros_like(v)).view(-1, *[1] * (z.dim() - 1))
         if exact:
-            change = torch.func.jvp(mapped, (z,), (v,))[1]
+            with torch.inference_mode(False), torch.no_grad():  # or jvp would give zeros
+                change = torch.func.jvp(mapped, (z.clone(),), (v.clone(),))[1]
             gains.append(distance(change, torch.zeros_like(change), lengths, norm=norm))
         else:
             gains.append(distance(mapped(z + eps * v), base, lengths, norm=norm) / eps)

@@ -1,6 +1,7 @@
 """The losses of Hyperbolic Flow Matching, for use in any training loop."""
 
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -56,13 +57,16 @@ def _check_weight(op: str, weight: float) -> None:
 
 
 def _classification(
-    x: Tensor, prototypes: Tensor, target: Tensor, curv: Scalar, temperature: Scalar
+    op: str, x: Tensor, prototypes: Tensor, target: Tensor, curv: Scalar, temperature: Scalar
 ) -> Tensor:
     if target is None:
-        raise TypeError("target must be a tensor, got NoneType")
-    return info_nce(
-        x, prototypes, target, curv=curv, temperature=temperature, ignore_index=IGNORE_NOTHING
-    )
+        raise TypeError(f"{op}: target must be a tensor, got NoneType")
+    try:
+        return info_nce(
+            x, prototypes, target, curv=curv, temperature=temperature, ignore_index=IGNORE_NOTHING
+        )
+    except ValueError as error:
+        raise ValueError(f"{op}, whose prototypes are y in {error}") from None
 
 
 def alignment_loss(
@@ -90,20 +94,20 @@ def alignment_loss(
     _check_weight("alignment_loss", weight)
     _check_matrices("alignment_loss", features=features, prototypes=prototypes)
     for name, scale in (("image_scale", image_scale), ("text_scale", text_scale)):
-        if isinstance(scale, (int, float)) and not 0 < scale < math.inf:
+        if isinstance(scale, (int, float, numbers.Real)) and not 0 < scale < math.inf:
             raise ValueError(f"alignment_loss: {name} must be positive and finite, got {scale}")
     features, prototypes, curv = _widened(
         (features, prototypes, curv), (temperature, image_scale, text_scale)
     )
     x = call("scaled_expmap0", (features,), (curv, image_scale))
     y = call("scaled_expmap0", (prototypes,), (curv, text_scale))
-    contrastive = _classification(x, y, target, curv, temperature)
+    contrastive = _classification("alignment_loss", x, y, target, curv, temperature)
     # On a GPU a bad label has made that NaN, and must not become an assertion.
     labels = target.long().clamp(0, y.size(0) - 1)
     # The backward pass of each of these uses atomics on the other's device.
     parents = y.index_select(0, labels) if y.is_cpu else y[labels]
     entailment = entailment_loss(parents, x, curv, min_radius).mean()
-    return AlignmentLoss(contrastive.add(entailment, alpha=weight), contrastive, entailment)
+    return AlignmentLoss(contrastive.add(entailment, alpha=float(weight)), contrastive, entailment)
 
 
 def flow_loss(
@@ -145,8 +149,8 @@ def flow_loss(
     x, curv = _widened((x, curv), (f, x_next, prototypes, step, temperature))
     moved = euler_step(x, f, step, curv)
     error = sqdist(moved, x_next, curv).mean()
-    decoupling = _classification(moved, prototypes, target, curv, temperature)
-    return FlowLoss(error.add(decoupling, alpha=weight), error, decoupling)
+    decoupling = _classification("flow_loss", moved, prototypes, target, curv, temperature)
+    return FlowLoss(error.add(decoupling, alpha=float(weight)), error, decoupling)
 
 
 def training_pair(

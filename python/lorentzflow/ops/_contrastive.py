@@ -41,6 +41,8 @@ def contrastive(
     group: ProcessGroup | None = None,
 ) -> Tensor:
     """See ``lorentzflow.info_nce``."""
+    if isinstance(label_smoothing, Tensor):
+        raise ValueError("info_nce: label_smoothing must be a float between 0 and 1, got a tensor")
     ignored = -1 if target is None else ignore_index
 
     def fused(

@@ -8,7 +8,7 @@ import lorentzflow as lf
 import reference as ref
 from lorentzflow._native import call
 from lorentzflow._stepping import Replay
-from op_table import ALL_OPS, HFM_OPS, ROW_OPS
+from op_table import ALL_OPS, HFM_OPS, ROW_OPS, op_named
 from samples import assert_gradients, assert_relative, gradients, points
 
 
@@ -49,7 +49,7 @@ def copies_of(run):
     return [event for event in profile.events() if event.name == "aten::copy_"]
 
 
-@pytest.mark.parametrize("op", [ROW_OPS[6], ROW_OPS[11]], ids=repr)
+@pytest.mark.parametrize("op", [op_named("expmap"), op_named("dist")], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_rows_are_not_copied(simulated_backend, op, dtype):
     *rows, _ = op.inputs((4,), 64, dtype=dtype)

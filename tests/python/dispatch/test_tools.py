@@ -14,7 +14,7 @@ import lorentzflow as lf
 import reference as ref
 import transforms
 from lorentzflow.compat import meru
-from op_table import ALL_OPS, ROW_OPS
+from op_table import ALL_OPS, PAIR_OPS, ROW_OPS, op_named
 from recorded_calls import recording, valid_calls
 from samples import assert_relative, gradients, points
 
@@ -108,7 +108,7 @@ def test_first_derivatives_under_torch_func_are_fused(op):
         assert "vmap" in name or passes & {"backward", "jvp"}, name
 
 
-@pytest.mark.parametrize("op", [ROW_OPS[7], *ALL_OPS[len(ROW_OPS) : len(ROW_OPS) + 5]], ids=repr)
+@pytest.mark.parametrize("op", [op_named("logmap"), *PAIR_OPS], ids=repr)
 def test_vmap_makes_one_call_for_the_batch(op):
     with recording() as calls:
         transforms.vmap_of_rows(op.fused, op.inputs())

@@ -5,12 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import lorentzflow as lf
-from op_table import ALL_OPS, Op
+from op_table import ALL_OPS, Op, op_named
 from samples import gradients
-from transforms import TRANSFORMS
+from transforms import TRANSFORMS, forward_mode
 
 every_op = pytest.mark.parametrize("op", ALL_OPS, ids=repr)
 
@@ -161,7 +162,7 @@ def test_compile_with_python_numbers_as_arguments():
 
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
-    x, y, _ = ALL_OPS[7].inputs()
+    x, y, _ = op_named("logmap").inputs()
     for numbers in ((0.5, 2), (0.8, 3)):
         torch.testing.assert_close(compiled(x, y, *numbers), run(x, y, *numbers))
 
@@ -172,12 +173,43 @@ def test_a_float_that_changes_does_not_recompile():
 
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
-    x, y, _ = ALL_OPS[7].inputs()
+    x, y, _ = op_named("logmap").inputs()
     for attempt in range(5):
         with torch.compiler.set_stance("fail_on_recompile" if attempt > 1 else "default"):
             torch.testing.assert_close(
                 compiled(x, y, 0.1 + attempt / 7), run(x, y, 0.1 + attempt / 7)
             )
+
+
+def test_every_derivative_of_nearest_follows_the_neighbour_that_it_returns():
+    x = torch.tensor([[1.0, 0, 0]])
+    y, v = torch.tensor([[[0, 1, 1e-4], [0, 1, 0]], [[0, 1, 0], [0, -1, 0]]])
+
+    def total(y):
+        return lf.nearest(x, y).values.sum()
+
+    assert_same(torch.func.jvp(total, (y,), (v,))[1], (torch.func.grad(total)(y) * v).sum(), 1e-6)
+
+
+def test_saved_tensor_hooks_do_not_reach_a_tangent():
+    op = Op("pairwise_dist", "ppk")
+    inputs = op.inputs(dtype=torch.float64)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.double):
+        found = forward_mode(op.fused, inputs)
+    assert_same(found, forward_mode(op.reference, inputs))
+
+
+def test_the_transpose_of_a_losss_jvp():
+    x, y, v = Op("transport", "ppv").inputs(dtype=torch.float64)
+    loss = partial(lf.info_nce, y=y, temperature=0.5)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, v.requires_grad_()))).tangent
+    assert_same(torch.autograd.grad(tangent, v)[0], torch.func.grad(loss)(x))
+
+
+def test_vmap_over_no_entries():
+    z = torch.zeros(0, 2, 3)
+    assert torch.vmap(lambda z: lf.flow.guided_step(z, z, z, 0.1, 2.0))(z).shape == z.shape
 
 
 def test_a_sparse_grad_output():

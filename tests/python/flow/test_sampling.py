@@ -297,8 +297,10 @@ def test_the_bound_is_attained_by_a_constant_acceleration():
 def test_gain_of_a_scaled_rotation_is_its_scale(backend, exact):
     q, scale = torch.linalg.qr(torch.randn(6, 6)).Q, torch.tensor([0.5, 3.0])
     q, scale, z = map(backend.put, (q, scale, torch.randn(2, 5, 6)))
-    found = flow.output_gain(lambda z: scale[:, None, None] * z @ q, z, exact=exact)
-    assert_relative(found.cpu(), scale.cpu(), 1e-4)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            found = flow.output_gain(lambda z: scale[:, None, None] * z @ q, z, exact=exact)
+        assert_relative(found.cpu(), scale.cpu(), 1e-4)
 
 
 def test_finite_and_exact_gains_agree_through_the_kinematic_map():

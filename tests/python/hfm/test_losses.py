@@ -59,6 +59,8 @@ def test_bad_input():
         r"one label per row of x, shape \[4\], got shape \[3\]": lambda: align(x, y, target[:3]),
         r"features must have two dimensions": lambda: align(x[None], y, target),
         r"text_scale must be positive and finite, got 0": lambda: align(x, y, target, text_scale=0),
+        r"scale must be non-negative": lambda: align(x, y, target, text_scale=torch.tensor(-0.5)),
+        r"scale must be one value": lambda: align(x, y, target, image_scale=x[:, :1]),
         r"step must be one value, or one per row": lambda: flow(x, x, x, y, target, step=y[:, :1]),
         r"t must have shape \(..., 1\)": lambda: lf.hfm.training_pair(x, x, torch.rand(4), 0.1),
     }.items():

@@ -183,7 +183,8 @@ class Towers(torch.nn.Module):
 
     def forward(self, features):
         curv = self.curv()
-        return self.loss(*self.head(features, curv), curv=curv)
+        # With one curvature in both, its two gradients would nearly cancel.
+        return self.loss(*self.head(features, 1 / curv), curv=curv)
 
 
 def sharding_keeps_the_gradients(rank):

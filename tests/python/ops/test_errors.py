@@ -41,6 +41,7 @@ BAD_CALLS = {
     r"temperature must be positive and finite, got 0": lambda: loss(X, Y, temperature=0),
     r"reduction must be .* got 'avg'": lambda: loss(X, Y, reduction="avg"),
     r"label_smoothing must be .* got 1.5": lambda: loss(X, Y, label_smoothing=1.5),
+    r"label_smoothing must be .* got a tensor": lambda: loss(X, Y, label_smoothing=X[0, 0]),
     r"target=None pairs row i .*\[6, 4\].*\[4, 4\]": lambda: loss(Y, X),
     r"symmetric=True pairs row i .*\[4, 4\].*\[6, 4\]": lambda: loss(X, Y, symmetric=True),
     r"symmetric=True .* target must be None": lambda: loss(X, X, LABELS, symmetric=True),

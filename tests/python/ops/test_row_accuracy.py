@@ -180,8 +180,7 @@ def test_tangents(row_backend, op, dim):
 @pytest.mark.parametrize("dim", [1, 3, 33, 600, 4097])
 @pytest.mark.parametrize("op", ROW_OPS, ids=repr)
 def test_values_and_gradients(row_backend, op, dim):
-    if dim == 1 and op.name in ("exterior_angle", "entailment_loss"):
-        dim = 2  # on a line the angle is 0 or π, and has no gradient to compare
+    dim = max(dim, op.min_dim)
     for dtype, bound in ((torch.float32, 1e-3), (torch.float64, 1e-10)):
         inputs = op.inputs((19,), dim, dtype)
         found, wanted = row_backend(op.fused, *inputs), op.reference(*inputs)

@@ -10,7 +10,7 @@ import torch
 
 import lorentzflow as lf
 import reference as ref
-from op_table import ALL_OPS, ANGLE_OPS, OPS, PAIR_OPS, ROW_OPS
+from op_table import ALL_OPS, ANGLE_OPS, OPS, PAIR_OPS, ROW_OPS, op_named
 from samples import assert_gradients, assert_relative, gradients, points
 
 
@@ -352,7 +352,7 @@ def test_gradients_of_widely_broadcast_inputs(row_backend, name, dim, leads):
         assert_gradients(fused, op.reference, [*rows, inputs[-1]], bound, grad_output)
 
 
-@pytest.mark.parametrize("op", [ROW_OPS[17], *ANGLE_OPS], ids=repr)
+@pytest.mark.parametrize("op", [op_named("exterior_angle"), *ANGLE_OPS], ids=repr)
 def test_equal_rows_in_two_layouts_have_no_angle(row_backend, op):
     def own_angles(x, y):
         angles = row_backend(op.fused, x, y, 0.3)

@@ -96,7 +96,7 @@ def test_every_public_op_is_swept():
     ops |= {f"hfm.{name}" for name in ("alignment_loss", "flow_loss", "training_pair")}
     ops |= {f"flow.{name}" for name in ("guided_step", "sample", "path_stats", "distance")}
     ops |= {f"motion.{name}" for name in ("recover_from_ric", "mpjpe", "rms")}
-    assert ops <= sweep.SWEPT.keys()
+    assert not ops - sweep.SWEPT.keys(), "each op needs a case and a baseline in benchmarks/"
 
 
 @pytest.mark.parametrize("seed", range(3))

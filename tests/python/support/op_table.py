@@ -25,12 +25,13 @@ def _hfm_loss(function, *inputs):
 
 @dataclass(frozen=True)
 class Op:
-    """`arguments` has a letter for each: point, tangent or ambient vector, space vector, point of
-    the ball, per-row number, curvature, temperature."""
+    """`arguments` has a letter for each: p a point, v a tangent or ambient vector, s a space
+    vector, b a point of the ball, t a number for each row, k the curvature, T a temperature."""
 
     name: str
     arguments: str
     options: dict = field(default_factory=dict)
+    min_dim: int = 1  # on a line an angle is 0 or π, and has no gradient to compare
 
     def __repr__(self):
         return "-".join([self.name, *self.options])
@@ -94,8 +95,8 @@ ROW_OPS = [
     Op("to_poincare", "pk"),
     Op("from_poincare", "bk"),
     Op("half_aperture", "pk"),
-    Op("exterior_angle", "ppk"),
-    Op("entailment_loss", "ppk"),
+    Op("exterior_angle", "ppk", min_dim=2),
+    Op("entailment_loss", "ppk", min_dim=2),
 ]
 PAIR_OPS = [
     Op("pairwise_dist", "ppk"),
@@ -118,6 +119,10 @@ UNLISTED_ROW_OPS = {
     "logmap0_with_time": ("p", 1),
 }
 ALL_OPS = [*OPS, *HFM_OPS, *ANGLE_OPS]
+
+
+def op_named(name):
+    return next(op for op in ALL_OPS if op.name == name)
 
 
 def unlisted_row_op(name, *rows):
