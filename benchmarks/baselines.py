@@ -205,6 +205,10 @@ def nearest(x: Tensor, y: Tensor, k: int, curv: Scalar, chunk: int) -> Tensor:
     return cosh.clamp_min(1 + EPS).acosh() / curv**0.5
 
 
+def _logits(x: Tensor, y: Tensor, curv: Scalar, temperature: Scalar) -> Tensor:
+    return _pairwise_delta(x, y, curv) * (-1 / (curv**0.5 * temperature))
+
+
 def info_nce(
     x: Tensor,
     y: Tensor,
@@ -214,13 +218,38 @@ def info_nce(
     target: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    logits = _pairwise_delta(x, y, curv) * (-1 / (curv**0.5 * temperature))
+    logits = _logits(x, y, curv, temperature)
     if target is None:
         target = torch.arange(len(x), device=x.device)
     loss = F.cross_entropy(logits.flatten(0, -2), target.flatten(), **options)
     if not symmetric:
         return loss.view(target.shape) if loss.dim() else loss
     return (loss + (logits.logsumexp(0) - logits.diagonal()).mean()) / 2
+
+
+def info_nce_with_positives(
+    x: Tensor, y: Tensor, curv: Scalar, temperature: Scalar, x_ids: Tensor, y_ids: Tensor
+) -> Tensor:
+    """In both directions, for ids by which every row has a match."""
+    logits, matches = _logits(x, y, curv, temperature), x_ids[:, None] == y_ids
+    matched = torch.where(matches, logits, 0)
+    rows, columns = (logits.logsumexp(k) - matched.sum(k) / matches.sum(k) for k in (1, 0))
+    return (rows.mean() + columns.mean()) / 2
+
+
+def info_nce_with_exclude(
+    x: Tensor, y: Tensor, curv: Scalar, temperature: Scalar, x_ids: Tensor, y_ids: Tensor
+) -> Tensor:
+    excluded = x_ids[:, None] == y_ids
+    excluded.diagonal().fill_(False)
+    logits = _logits(x, y, curv, temperature).masked_fill(excluded, -torch.inf)
+    return F.cross_entropy(logits, torch.arange(len(x), device=x.device))
+
+
+def sigmoid_loss(x: Tensor, y: Tensor, curv: Scalar, temperature: Scalar, bias: Scalar) -> Tensor:
+    """softplus(-z) is softplus(z) - z, so no matrix of signs is needed."""
+    logits = _logits(x, y, curv, temperature) + bias
+    return (F.softplus(logits).sum() - logits.diagonal().sum()) / len(x)
 
 
 def flow_loss(

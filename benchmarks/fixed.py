@@ -46,6 +46,9 @@ def _pairs() -> Iterator[Case]:
         yield Case(Cell("pairwise_dist", (4096, 4096, dim), True))
     for dim, op in product((512, 64), ("info_nce", "symmetric info_nce")):
         yield _headline(Cell(op, (4096, 4096, dim), True), 2, BARE_GEMMS if dim == 512 else None)
+    matching = "info_nce with positives", "info_nce with exclude", "sigmoid_loss"
+    for dim, op in product((512, 64), matching):
+        yield Case(Cell(op, (4096, 4096, dim), True), headline=True)
     for n, m, dim in ((32, 100, 512), (777, 1301, 200)):
         yield Case(Cell("pairwise_dist", (n, m, dim)))
         yield Case(Cell("pairwise_dist", (n, m, dim), True))

@@ -10,12 +10,15 @@ from torch import Tensor
 
 import lorentzflow as lf
 from benchmarks import baselines, keops
-from benchmarks.cells import LAYOUTS, TEMPERATURE, Inputs, Op, Scalar, Work
+from benchmarks.cells import LAYOUTS, TEMPERATURE, Function, Inputs, Op, Scalar, Work
 from benchmarks.harness import Run, compiled
 from benchmarks.limits import bare_gemms, in_turn
 
 NEIGHBOURS = 10
 MOVES = 10
+ROWS_AN_ID = 5  # as COCO has captions for an image
+# Random points are 3.3 apart, so a negative's logit is near -10, where SigLIP starts it.
+BIAS = 37.0
 # How many, and the cosine between two rows of one.
 CLUSTERS = {"classes": (10, 0.85), "tight clusters": (3, 0.98)}
 
@@ -87,6 +90,38 @@ def _awkward(kind: str, make: Inputs) -> Work:
     return replace(ordinary, inputs=inputs, limit=limit, peers={})
 
 
+def _plain_loss(make: Inputs, inputs: list[Any], symmetric: bool) -> Run:
+    """A limit: our own ``info_nce`` of the same points and scalars, with no ids."""
+    learnt = [value for value in inputs[:4] if isinstance(value, Tensor) and value.requires_grad]
+
+    def run() -> object:
+        x, y, curv, temperature = inputs[:4]
+        loss = our_loss(x, y, curv, temperature, symmetric)
+        return torch.autograd.grad(loss, learnt) if make.cell.backward else loss
+
+    return run
+
+
+def _with_ids(name: str, plain: Function, make: Inputs, symmetric: bool) -> Work:
+    """The ids are in no order, as in a shuffled batch."""
+    ids = torch.randperm(make.cell.shape[0], device=make.device) // ROWS_AN_ID
+    inputs = [*sides(make), make.curv, make.scalar(TEMPERATURE), ids, ids]
+
+    def ours(x: Tensor, y: Tensor, curv: Scalar, temperature: Scalar, *ids: Tensor) -> Tensor:
+        options: dict[str, Any] = {name: ids}
+        return our_loss(x, y, curv, temperature, symmetric, **options)
+
+    return Work(ours, plain, inputs, _plain_loss(make, inputs, symmetric))
+
+
+def _sigmoid_loss(make: Inputs) -> Work:
+    def ours(x: Tensor, y: Tensor, curv: Scalar, temperature: Scalar, bias: Scalar) -> Tensor:
+        return lf.sigmoid_loss(x, y, curv=curv, temperature=temperature, bias=bias)
+
+    inputs = [*sides(make), make.curv, make.scalar(TEMPERATURE), make.scalar(BIAS)]
+    return Work(ours, baselines.sigmoid_loss, inputs, _plain_loss(make, inputs, False))
+
+
 def _nearest(make: Inputs) -> Work:
     n, m, _ = make.cell.shape
     # The best chunk depends on the caches and the allocator, so two compete.
@@ -138,6 +173,13 @@ OPS = {
     "unreduced, smoothed info_nce": Op(
         partial(_info_nce, reduction="none", label_smoothing=0.1), "pairs", layouts=LAYOUTS
     ),
+    "info_nce with positives": Op(
+        partial(_with_ids, "positives", baselines.info_nce_with_positives, symmetric=True), "square"
+    ),
+    "info_nce with exclude": Op(
+        partial(_with_ids, "exclude", baselines.info_nce_with_exclude, symmetric=False), "square"
+    ),
+    "sigmoid_loss": Op(_sigmoid_loss, "square"),
     "info_nce on duplicates": Op(partial(_awkward, "duplicates"), "fixed"),
     "info_nce on a collapsed batch": Op(partial(_awkward, "collapsed"), "fixed"),
     **{f"info_nce on {kind}": Op(partial(_awkward, kind), "fixed") for kind in CLUSTERS},

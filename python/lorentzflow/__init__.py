@@ -28,7 +28,7 @@ from lorentzflow.ops.geometry import (
     to_poincare,
     transport,
 )
-from lorentzflow.ops.pairs import Nearest, diameter, info_nce, nearest, pairwise_dist
+from lorentzflow.ops.pairs import Nearest, diameter, info_nce, nearest, pairwise_dist, sigmoid_loss
 from lorentzflow.ops.rollouts import GraphedRollout, RecordedRollout, Rollout, rollout
 
 # Where pickles of earlier releases look for Nearest, Rollout and GraphedRollout.
@@ -68,6 +68,7 @@ __all__ = [
     "project",
     "project_tangent",
     "rollout",
+    "sigmoid_loss",
     "sqdist",
     "tangent_inner",
     "to_poincare",

@@ -11,13 +11,15 @@ from torch.distributed import ProcessGroup
 from lorentzflow._native import Scalar, call
 from lorentzflow._old_checkpoints import reshape_optimizer_state_of
 from lorentzflow._ranks import GroupReference
+from lorentzflow.ops._matching import Ids
 from lorentzflow.ops.cones import entailment_loss
-from lorentzflow.ops.pairs import info_nce
+from lorentzflow.ops.pairs import info_nce, sigmoid_loss
 
 # torch.fx.symbolic_trace records these as calls; it cannot follow their checks.
 torch.fx.wrap("call")
 torch.fx.wrap("entailment_loss")
 torch.fx.wrap("info_nce")
+torch.fx.wrap("sigmoid_loss")
 
 Device = torch.device | str | int | None
 
@@ -26,7 +28,39 @@ def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize >= 4 else torch.float32
 
 
-class Positive(torch.nn.Module):
+class _Float32Scalar(torch.nn.Module):
+    """Holds one number, which stays in float32 when the model is cast to a half type."""
+
+    def _hold(
+        self, name: str, value: float, learnable: bool, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        dtype = _at_least_float32(dtype or torch.get_default_dtype())
+        # fully_shard refuses a parameter with no dimensions.
+        tensor = torch.full((1,), value, device=device, dtype=dtype)
+        if learnable:
+            self.register_parameter(name, torch.nn.Parameter(tensor))
+        else:
+            self.register_buffer(name, tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def without_rounding(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype in (tensor.dtype, _at_least_float32(result.dtype)):
+                return result
+            return tensor.to(result.device, torch.float32)
+
+        return super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for name in (*self._parameters, *self._buffers):
+            if isinstance(saved := state_dict.get(prefix + name), Tensor):
+                state_dict[prefix + name] = saved.to(_at_least_float32(saved.dtype))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Positive(_Float32Scalar):
     """A positive scalar, stored as its logarithm. Call the module to get it.
 
     The logarithm stays in float32 when the model is cast to a half type. In bfloat16 a temperature
@@ -52,13 +86,7 @@ class Positive(torch.nn.Module):
         if not 0 < value < math.inf:
             raise ValueError(f"{name}: value must be positive and finite, got {value}")
         self.initial_value = float(value)
-        dtype = _at_least_float32(dtype or torch.get_default_dtype())
-        # fully_shard refuses a parameter with no dimensions.
-        log_value = torch.full((1,), math.log(value), device=device, dtype=dtype)
-        if learnable:
-            self.log_value = torch.nn.Parameter(log_value)
-        else:
-            self.register_buffer("log_value", log_value)
+        self._hold("log_value", math.log(value), learnable, device, dtype)
 
     def reset_parameters(self) -> None:
         """Goes back to the value that it started at."""
@@ -69,26 +97,35 @@ class Positive(torch.nn.Module):
         log_value = self.log_value.reshape(())
         return log_value.to(torch.promote_types(log_value.dtype, torch.float32)).exp()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def without_rounding(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if result.dtype in (tensor.dtype, _at_least_float32(result.dtype)):
-                return result
-            return tensor.to(result.device, torch.float32)
-
-        return super()._apply(without_rounding, recurse)  # type: ignore[no-untyped-call]
-
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         key = prefix + "log_value"
         saved = state_dict.get(key)
-        if isinstance(saved, Tensor):
-            if saved.dim() == 0 and self.log_value.dim() == 1:
-                saved = saved.reshape(1)
-                reshape_optimizer_state_of(self)
-            state_dict[key] = saved.to(_at_least_float32(saved.dtype))
+        if isinstance(saved, Tensor) and saved.dim() == 0 and self.log_value.dim() == 1:
+            state_dict[key] = saved.reshape(1)
+            reshape_optimizer_state_of(self)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class _Bias(_Float32Scalar):
+    """A scalar of either sign. Call the module to get it."""
+
+    value: Tensor
+
+    def __init__(
+        self, value: float, learnable: bool, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.initial_value = float(value)
+        self._hold("value", self.initial_value, learnable, device, dtype)
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.value, self.initial_value)
+
+    def forward(self) -> Tensor:
+        # A copy, since fully_shard frees the parameter when this call returns.
+        return self.value.reshape(()).clone()
 
 
 class Curvature(Positive):
@@ -138,13 +175,26 @@ class LorentzHead(torch.nn.Module):
         return call("scaled_expmap0", (self.linear(features),), (curv, self.scale()))
 
 
-class InfoNCELoss(torch.nn.Module):
+class _GroupLoss(torch.nn.Module):
+    """A loss that can be copied and pickled with its process group."""
+
+    _group: GroupReference | None = None
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        """The ranks that supply negatives."""
+        return None if self._group is None else self._group.resolve()
+
+    @group.setter
+    def group(self, group: ProcessGroup | None) -> None:
+        self._group = None if group is None else GroupReference(group)
+
+
+class InfoNCELoss(_GroupLoss):
     """:func:`lorentzflow.info_nce` with its options, and a temperature that may be learnt.
 
     A copy uses the same ``group``. A pickle records which group it was, and finds it again on use.
     """
-
-    _group: GroupReference | None = None
 
     def __init__(
         self,
@@ -169,21 +219,19 @@ class InfoNCELoss(torch.nn.Module):
         self.ignore_index = ignore_index
         self.group = group
 
-    @property
-    def group(self) -> ProcessGroup | None:
-        """The ranks that supply negatives."""
-        return None if self._group is None else self._group.resolve()
-
-    @group.setter
-    def group(self, group: ProcessGroup | None) -> None:
-        self._group = None if group is None else GroupReference(group)
-
     def reset_parameters(self) -> None:
         """Puts the temperature back where it started."""
         self.temperature.reset_parameters()
 
     def forward(
-        self, x: Tensor, y: Tensor, target: Tensor | None = None, *, curv: Scalar = 1.0
+        self,
+        x: Tensor,
+        y: Tensor,
+        target: Tensor | None = None,
+        *,
+        curv: Scalar = 1.0,
+        positives: Ids | None = None,
+        exclude: Ids | None = None,
     ) -> Tensor:
         """The loss of ``x`` against ``y``."""
         return info_nce(
@@ -192,10 +240,57 @@ class InfoNCELoss(torch.nn.Module):
             target,
             curv=curv,
             temperature=self.temperature(),
+            positives=positives,
+            exclude=exclude,
             symmetric=self.symmetric,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
             ignore_index=self.ignore_index,
+            group=self.group,
+        )
+
+
+class SigmoidLoss(_GroupLoss):
+    """:func:`lorentzflow.sigmoid_loss`, with a temperature and a bias that are learnt by default.
+
+    Both stay in float32 in a half model. ``group`` is kept as :class:`InfoNCELoss` keeps it.
+    """
+
+    def __init__(
+        self,
+        temperature: float = 0.1,
+        bias: float = 0.0,
+        *,
+        learnable: bool = True,
+        group: ProcessGroup | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"SigmoidLoss: temperature must be positive, got {temperature}")
+        if not math.isfinite(bias):
+            raise ValueError(f"SigmoidLoss: bias must be finite, got {bias}")
+        self.temperature = Positive(temperature, learnable, device=device, dtype=dtype)
+        self.bias = _Bias(bias, learnable, device, dtype)
+        self.group = group
+
+    def reset_parameters(self) -> None:
+        """Puts the temperature and the bias back where they started."""
+        self.temperature.reset_parameters()
+        self.bias.reset_parameters()
+
+    def forward(
+        self, x: Tensor, y: Tensor, *, curv: Scalar = 1.0, positives: Ids | None = None
+    ) -> Tensor:
+        """The loss of ``x`` against ``y``."""
+        return sigmoid_loss(
+            x,
+            y,
+            curv=curv,
+            temperature=self.temperature(),
+            bias=self.bias(),
+            positives=positives,
             group=self.group,
         )
 

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from lorentzflow._native import Scalar, call
 from lorentzflow.ops._contrastive import contrastive
+from lorentzflow.ops._matching import Ids, Matching
 from lorentzflow.ops._shared_sides import pairwise
 
 __all__ = [
@@ -94,17 +95,22 @@ def contrastive_loss(
     curv: Scalar,
     logit_scale: Scalar,
     group: ProcessGroup | None = None,
+    *,
+    positives: Ids | None = None,
+    exclude: Ids | None = None,
 ) -> Tensor:
     """MERU's contrastive loss, in both directions, with no N×N matrix.
 
     Args:
         image: points of shape ``(N, D)``.
-        text: likewise; row i matches row i of ``image``.
+        text: likewise; row i matches row i of ``image``, and any further rows are negatives.
         curv: the curvature, not its logarithm: MERU's ``self.curv.exp()``.
         logit_scale: what multiplies the negated distances, not its logarithm: MERU's
             ``self.logit_scale.exp()``. Its reciprocal is the temperature.
         group: a ``torch.distributed`` group whose ranks all supply negatives. Pass the local rows
             only; every rank returns the global loss.
+        positives: ids of the images and of the texts; each matches all that have its id.
+        exclude: another such pair, for entries to leave out. See ``lorentzflow.info_nce``.
 
     >>> x = exp_map0(torch.eye(3))
     >>> contrastive_loss(x, x, 1.0, 2.0)
@@ -113,7 +119,7 @@ def contrastive_loss(
     return contrastive(
         image,
         text,
-        None,
+        Matching(None, positives, exclude),
         space_only=True,
         curv=curv,
         temperature=_temperature(logit_scale),

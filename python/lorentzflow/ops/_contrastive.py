@@ -1,35 +1,26 @@
-"""The contrastive loss in either layout, on one process or across a group."""
+"""The contrastive losses in either layout, on one process or across a group."""
+
+import math
+from collections.abc import Sequence
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lorentzflow._checks import described
 from lorentzflow._native import Scalar, call_for_all, constant
-from lorentzflow._ranks import (
-    Inputs,
-    agree_on_counts,
-    describe,
-    is_alone,
-    on_all_ranks,
-    own_rows_first,
-)
-from lorentzflow.ops._shared_sides import counted, one_sided, reduced
+from lorentzflow._ranks import group_loss, is_alone, on_all_ranks
+from lorentzflow.ops._gather import Direction, gather
+from lorentzflow.ops._matching import Ids, Matching, counted
+from lorentzflow.ops._shared_sides import one_sided, reduced
 
 # An ignore_index that no label equals; the kernels then need not count the rows.
 IGNORE_NOTHING = -(2**63)
 
 
-def _check_reduction(reduction: str) -> None:
-    if reduction not in ("none", "mean", "sum"):
-        raise ValueError(f"info_nce: reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
-
-
 def contrastive(
     x: Tensor,
     y: Tensor,
-    target: Tensor | None,
+    matching: Matching,
     *,
     space_only: bool,
     curv: Scalar,
@@ -41,66 +32,144 @@ def contrastive(
     group: ProcessGroup | None = None,
 ) -> Tensor:
     """See ``lorentzflow.info_nce``."""
-    if isinstance(label_smoothing, Tensor):
-        raise ValueError("info_nce: label_smoothing must be a float between 0 and 1, got a tensor")
-    ignored = -1 if target is None else ignore_index
+    ignored = -1 if matching.target is None else ignore_index
+    has_positives = matching.positives is not None
 
-    def fused(
-        rows: Tensor, columns: Tensor, labels: Tensor | None, how: str, both_ways: bool = False
-    ) -> Tensor:
-        # vmap can join unreduced losses into one call.
-        apart = how != "none" and torch._C._are_functorch_transforms_active()
-        loss = call_for_all(
+    def check_options() -> None:
+        if isinstance(label_smoothing, Tensor):
+            raise ValueError(
+                "info_nce: label_smoothing must be a float between 0 and 1, got a tensor"
+            )
+        if reduction not in ("none", "mean", "sum"):
+            raise ValueError(
+                f"info_nce: reduction must be 'none', 'mean' or 'sum', got {reduction!r}"
+            )
+
+    def run(
+        rows: Tensor, columns: Tensor, own: Matching, how: str, both_ways: bool = False
+    ) -> Sequence[Tensor]:
+        return call_for_all(
             "info_nce",
-            (rows, columns, labels),
+            (rows, columns, *own.tensors()),
             (curv, temperature),
             symmetric=both_ways,
-            reduction="none" if apart else how,
+            reduction=how,
             label_smoothing=constant(label_smoothing),
             ignore_index=ignored,
             space_only=space_only,
-        )[0]
-        return reduced(loss, labels, how, ignored) if apart else loss
+        )
 
-    def local(rows: Tensor, columns: Tensor, both_ways: bool, how: str) -> Tensor:
-        if both_ways:
-            return fused(rows, columns, target, how, both_ways)
-        return one_sided(fused, rows, columns, target, how, ignored)
+    def fused(
+        rows: Tensor, columns: Tensor, own: Matching, how: str, both_ways: bool = False
+    ) -> Tensor:
+        # vmap can join unreduced losses into one call, unless each direction has rows of its own.
+        apart = how != "none" and torch._C._are_functorch_transforms_active()
+        if not apart or (both_ways and has_positives):
+            return run(rows, columns, own, how, both_ways)[0]
+        outputs = run(rows, columns, own, "none", both_ways)
+        kept = _has_match(outputs) if has_positives else _labelled(own, ignored)
+        return reduced(outputs[0], kept, how)
 
     if group is None or is_alone(group):
-        _check_reduction(reduction)
-        return local(x, y, symmetric, reduction)
+        check_options()
+        matching.check_pairs("info_nce")
+        if symmetric:
+            return fused(x, y, matching, reduction, True)
+        return one_sided(fused, x, y, matching, reduction, ignored)
 
-    def own_inputs() -> Inputs:
-        _check_reduction(reduction)
-        for name, value in (("x", x), ("y", y), ("target", x if target is None else target)):
-            if not isinstance(value, Tensor):
-                raise TypeError(f"info_nce: {name} must be a tensor, got {described(value)}")
-        labels = None if target is None else target.long()[counted(target, ignore_index)]
-        return describe(x, y, labels, symmetric)
+    def check_own_options() -> None:
+        check_options()
+        if symmetric and has_positives and reduction == "none" and x.size(-2) != y.size(-2):
+            raise ValueError(
+                "info_nce: reduction='none' with symmetric=True and positives needs N = M, but x "
+                f"has {x.size(-2)} rows and y has {y.size(-2)}"
+            )
 
-    device = next((rows.device for rows in (x, y) if isinstance(rows, Tensor)), torch.device("cpu"))
-    everyone = on_all_ranks(own_inputs, len(Inputs._fields), device, group).long().tolist()
-    counts = agree_on_counts([Inputs(*inputs) for inputs in everyone])
-    directions = [(x, own_rows_first(y, counts, group))]
-    if symmetric:
-        directions.append((y, own_rows_first(x, counts, group)))
+    directions = gather(
+        "info_nce",
+        x,
+        y,
+        matching,
+        group,
+        symmetric=symmetric,
+        ignore_index=ignored,
+        check_options=check_own_options,
+    )
+    parts: list[Tensor] = []
 
-    losses: Tensor
+    def sum_and_count(direction: Direction) -> Tensor:
+        kept: Tensor | None
+        if has_positives:
+            outputs = run(*direction, "none")
+            losses, kept = outputs[0], _has_match(outputs)
+        else:
+            losses = one_sided(fused, *direction, "none", ignored)
+            kept = _labelled(matching, ignored)
+        parts.append(losses)
+        total = losses.detach().sum().double()
+        if kept is None:
+            return torch.stack([total, torch.full_like(total, losses.numel())])
+        return torch.stack([total, kept.expand_as(losses).sum().double()])
 
     def own_totals() -> Tensor:
-        nonlocal losses
-        parts = [local(rows, columns, False, "none") for rows, columns in directions]
-        losses = (parts[0] + parts[1]) / 2 if symmetric else parts[0]
-        total = losses.detach().sum().double()
-        if target is None:
-            return torch.stack([total, torch.full_like(total, losses.numel())])
-        return torch.stack([total, counted(target, ignore_index).expand_as(losses).sum().double()])
+        return torch.cat([sum_and_count(direction) for direction in directions])
 
-    total, rows = on_all_ranks(own_totals, 2, device, group).sum(0)
-    if reduction == "none":
-        return losses
-    # The value is the group's. The gradient is this rank's share, times what DDP divides by.
-    own = losses.sum()
-    loss: Tensor = total + (own - own.detach()) * distributed.get_world_size(group)
-    return (loss / rows if reduction == "mean" else loss).to(own.dtype)
+    totals = on_all_ranks("info_nce", own_totals, 2 * len(directions), x.device, group).sum(0)
+    dtype = parts[0].dtype
+    if reduction != "none":
+        parts = [
+            group_loss(losses.sum(), total, count if reduction == "mean" else None, group)
+            for losses, (total, count) in zip(parts, totals.view(-1, 2), strict=True)
+        ]
+    return ((parts[0] + parts[1]) / 2 if symmetric else parts[0]).to(dtype)
+
+
+def _has_match(outputs: Sequence[Tensor]) -> Tensor:
+    """An unreduced loss's statistics start with each row's number of matches."""
+    return outputs[1][..., 0] > 0
+
+
+def _labelled(matching: Matching, ignore_index: int) -> Tensor | None:
+    return None if matching.target is None else counted(matching.target, ignore_index)
+
+
+def sigmoid(
+    x: Tensor,
+    y: Tensor,
+    positives: Ids | None,
+    *,
+    curv: Scalar,
+    temperature: Scalar,
+    bias: Scalar,
+    group: ProcessGroup | None,
+) -> Tensor:
+    """See ``lorentzflow.sigmoid_loss``."""
+    matching = Matching(None, positives)
+
+    def fused(rows: Tensor, columns: Tensor, own: Matching, how: str = "mean") -> Tensor:
+        tensors = (rows, columns, *(own.positives or (None, None)))
+        return call_for_all("sigmoid_loss", tensors, (curv, temperature, bias))[0]
+
+    def run(rows: Tensor, columns: Tensor, own: Matching) -> Tensor:
+        if own.positives is None:
+            return fused(rows, columns, own)
+        return one_sided(fused, rows, columns, own, "mean", -1)
+
+    if group is None or is_alone(group):
+        matching.check_pairs("sigmoid_loss")
+        return run(x, y, matching)
+
+    (direction,) = gather("sigmoid_loss", x, y, matching, group)
+    own: Tensor
+
+    def own_totals() -> Tensor:
+        nonlocal own
+        mean = run(*direction)
+        count = math.prod(torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])) * x.size(-2)
+        # With no rows the mean is NaN, but backward must still reach the gather.
+        own = mean * count if count else mean.nan_to_num()
+        total = own.detach().double()
+        return torch.stack([total, torch.full_like(total, count)])
+
+    total, count = on_all_ranks("sigmoid_loss", own_totals, 2, x.device, group).sum(0)
+    return group_loss(own, total, count, group).to(own.dtype)

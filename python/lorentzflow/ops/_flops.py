@@ -41,13 +41,14 @@ def _backward(call: dict[str, Any]) -> int:
     return 0 if call.get("reduction", "none") != "none" else 1 + sum(call["output_mask"][:2])
 
 
-def _info_nce(call: dict[str, Any]) -> int:
+def _loss(call: dict[str, Any]) -> int:
     """A mean or a sum takes its gradients in the forward call."""
-    return 1 if call["reduction"] == "none" else 1 + int(call["x_grad"]) + int(call["y_grad"])
+    return 1 if call.get("reduction") == "none" else 1 + int(call["x_grad"]) + int(call["y_grad"])
 
 
 for _name in (*_PAIRWISE, "nearest", "farthest", "rollout_start", "rollout_step"):
     _count(_name, lambda call: 1)
 for _name in (*_PAIRWISE, "info_nce"):
     _count(f"{_name}_backward", _backward)
-_count("info_nce", _info_nce)
+for _name in ("info_nce", "sigmoid_loss"):
+    _count(_name, _loss)

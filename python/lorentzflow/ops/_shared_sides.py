@@ -4,16 +4,18 @@ The kernels prepare a side, and write its gradient, once for each batch entry. A
 the other side that would be most of the time and memory, so such batches become more rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lorentzflow._native import Scalar, call
+from lorentzflow.ops._matching import Matching, counted
 
-# (x, y, target, reduction) -> loss
-Loss = Callable[[Tensor, Tensor, Tensor | None, str], Tensor]
+# (x, y, matching, reduction) -> loss
+Loss = Callable[[Tensor, Tensor, Matching, str], Tensor]
 # The elements of a shared x that one call of a loss may repeat.
 _MOST_REPEATED = 1 << 22
 
@@ -70,22 +72,26 @@ def pairwise(op: str, x: Tensor, y: Tensor, curv: Scalar, *, space_only: bool) -
 
 
 def one_sided(
-    loss: Loss, x: Tensor, y: Tensor, target: Tensor | None, reduction: str, ignore_index: int
+    loss: Loss, x: Tensor, y: Tensor, matching: Matching, reduction: str, ignore_index: int
 ) -> Tensor:
-    """Runs ``loss``. With no ``target``, ``ignore_index`` must be negative."""
+    """Runs ``loss``. With no target, ``ignore_index`` must be negative."""
     batched = isinstance(x, Tensor) and isinstance(y, Tensor) and max(x.dim(), y.dim()) > 2
     batch = _batch_of(x, y) if batched else None
     if batch is None or not (batch.x_only or batch.y_only):
-        return loss(x, y, target, reduction)
+        return loss(x, y, matching, reduction)
     rows = [*torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.size(-2)]
-    if not _labels_fit(target, rows, y.size(-2)):
-        return loss(x, y, target, reduction)
-    labels = (torch.arange(rows[-1], device=x.device) if target is None else target).expand(rows)
+    if not _fits(matching, rows, batch.y.shape[:-1]):
+        return loss(x, y, matching, reduction)
+    spelt_out = matching
+    if matching.target is None and matching.positives is None:
+        spelt_out = Matching(torch.arange(rows[-1], device=x.device), None, matching.exclude)
+    spelt_out = spelt_out.map(
+        lambda ids: ids.expand(rows), lambda ids: ids.expand(batch.y.shape[:-1])
+    )
 
     if not batch.y_only:
-        found = loss(
-            batch.as_rows(batch.x), batch.as_rows(batch.y), batch.as_rows(labels), reduction
-        )
+        merged = spelt_out.map(batch.as_rows, batch.as_rows)
+        found = loss(batch.as_rows(batch.x), batch.as_rows(batch.y), merged, reduction)
         if reduction != "none":
             return found
         places = (*batch.order, len(rows) - 1)
@@ -93,36 +99,41 @@ def one_sided(
         return found.movedim(tuple(range(len(rows))), places).contiguous()
 
     # Each y has softmaxes of its own, so a shared x goes to a few of them at a time.
-    k = batch.y_only[0]
+    k, labels = batch.y_only[0], spelt_out.target
+    if labels is None:  # only the op knows which rows have positives
+        return loss(x, y, matching, reduction)
     step = max(1, _MOST_REPEATED * rows[k] // max(1, labels.numel() * x.size(-1)))
     if step >= rows[k]:
-        return loss(x, y, target, reduction)
-    parts = zip(batch.y.split(step, k), labels.split(step, k), strict=True)
-    losses = torch.cat([one_sided(loss, batch.x, *part, "none", ignore_index) for part in parts], k)
-    return reduced(losses, labels, reduction, ignore_index)
+        return loss(x, y, matching, reduction)
+
+    parts = []
+    for index, part in enumerate(batch.y.split(step, k)):
+        narrow = partial(torch.narrow, dim=k, start=index * step, length=part.size(k))
+        own = spelt_out.map(narrow, narrow)
+        parts.append(one_sided(loss, batch.x, part, own, "none", ignore_index))
+    return reduced(torch.cat(parts, k), counted(labels, ignore_index), reduction)
 
 
-def reduced(losses: Tensor, target: Tensor | None, reduction: str, ignore_index: int) -> Tensor:
-    """The rows' losses as ``reduction`` asks. A mean leaves out the rows that are ignored."""
+def reduced(losses: Tensor, kept: Tensor | None, reduction: str) -> Tensor:
+    """The rows' losses as ``reduction`` asks. A mean is over the mask ``kept``, or over all."""
     if reduction == "none":
         return losses
     if reduction == "sum":
         return losses.sum()
-    if target is None:
-        return losses.mean()
-    return losses.sum() / counted(target, ignore_index).expand_as(losses).sum()
+    return losses.mean() if kept is None else losses.sum() / kept.expand_as(losses).sum()
 
 
-def counted(target: Tensor, ignore_index: int) -> Tensor:
-    """The labels that are not ignored, as a mask."""
-    # In the labels' own dtype ignore_index would wrap around: -100 is 156 as a uint8.
-    return target.long() != ignore_index
+def _fits(matching: Matching, rows: list[int], columns: Sequence[int]) -> bool:
+    """False for what the op will refuse, and for ids of a shared y that are not shared too."""
+    if matching.target is not None:
+        fits = _expands(matching.target, rows)
+    else:
+        fits = matching.positives is not None or rows[-1] <= columns[-1]
+    return fits and all(_expands(a, rows) and _expands(b, columns) for a, b in matching.ids())
 
 
-def _labels_fit(target: Tensor | None, rows: list[int], classes: int) -> bool:
-    if target is None:
-        return rows[-1] <= classes
-    if not isinstance(target, Tensor) or not 0 < target.dim() <= len(rows):
+def _expands(values: Tensor, shape: Sequence[int]) -> bool:
+    if not isinstance(values, Tensor) or not 0 < values.dim() <= len(shape):
         return False
-    sizes = zip(reversed(target.shape), reversed(rows), strict=False)
-    return target.size(-1) == rows[-1] and all(own == 1 or own == size for own, size in sizes)
+    sizes = zip(reversed(values.shape), reversed(shape), strict=False)
+    return values.size(-1) == shape[-1] and all(own == 1 or own == size for own, size in sizes)

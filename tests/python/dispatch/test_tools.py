@@ -18,6 +18,8 @@ from op_table import ALL_OPS, PAIR_OPS, ROW_OPS, op_named
 from recorded_calls import recording, valid_calls
 from samples import assert_relative, gradients, points
 
+IDS = torch.arange(20), torch.arange(30)
+
 
 @pytest.mark.parametrize("name", valid_calls())
 def test_opcheck(real_backend, name):
@@ -50,6 +52,9 @@ def test_the_profiler_and_the_graph_name_each_op():
         (lambda x, y: meru.pairwise_inner(x[..., 1:], y[..., 1:].detach()) + y.sum(), 3),
         (partial(lf.info_nce, temperature=0.5), 3),
         (partial(lf.info_nce, temperature=0.5, reduction="none"), 4),
+        (partial(lf.info_nce, temperature=0.5, positives=IDS, exclude=IDS, symmetric=True), 3),
+        (partial(lf.sigmoid_loss, temperature=0.5), 3),
+        (lambda x, y: lf.sigmoid_loss(x, y.detach(), temperature=0.5, positives=IDS) + y.sum(), 2),
         (lambda x, y: lf.nearest(x, y).values, 1),
         (
             lambda x, y: lf.rollout(lambda x, t: x, x, y, steps=2, radius=0)[3] + x.sum() + y.sum(),
@@ -108,7 +113,13 @@ def test_first_derivatives_under_torch_func_are_fused(op):
         assert "vmap" in name or passes & {"backward", "jvp"}, name
 
 
-@pytest.mark.parametrize("op", [op_named("logmap"), *PAIR_OPS], ids=repr)
+def has_a_loss_for_each_row(op):
+    return op.name != "sigmoid_loss" and not ("positives" in op.ids and "symmetric" in op.options)
+
+
+@pytest.mark.parametrize(
+    "op", [op_named("logmap"), *filter(has_a_loss_for_each_row, PAIR_OPS)], ids=repr
+)
 def test_vmap_makes_one_call_for_the_batch(op):
     with recording() as calls:
         transforms.vmap_of_rows(op.fused, op.inputs())

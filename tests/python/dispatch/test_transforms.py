@@ -106,7 +106,7 @@ def test_half_inputs_are_computed_in_float32(backend, op, dtype):
     inputs = [x.to(dtype) if x.dim() else x for x in op.inputs(device=backend.device)]
     wanted, wanted_gradients = gradients(op.fused, [x.float() for x in inputs], ones(op, inputs))
     found, found_gradients = gradients(op.fused, inputs, ones(op, inputs))
-    is_loss = op.name in ("info_nce", "entailment_loss", "flow_loss", "alignment_loss")
+    is_loss = op.name == "info_nce" or op.name.endswith("_loss")
     assert torch.equal(found, wanted.to(torch.float32 if is_loss else dtype))
     for value, gradient, exact in zip(inputs, found_gradients, wanted_gradients, strict=True):
         torch.testing.assert_close(gradient, exact.to(value.dtype), atol=1e-2, rtol=2e-2)

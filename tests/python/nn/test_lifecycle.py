@@ -21,6 +21,8 @@ MODULES = {
     "head": (partial(lf.nn.LorentzHead, 4, 3, True, 0.07), (X,)),
     "info_nce": (partial(lf.nn.InfoNCELoss, 0.01), (X, Y)),
     "learnt_info_nce": (partial(lf.nn.InfoNCELoss, 0.01, learnable=True), (X, Y)),
+    "sigmoid": (partial(lf.nn.SigmoidLoss, 0.3, -1.001), (X, Y)),
+    "fixed_sigmoid": (partial(lf.nn.SigmoidLoss, 0.3, 2.001, learnable=False), (X, Y)),
     "entailment": (lf.nn.EntailmentLoss, (X, Y)),
 }
 WITH_STATE = [name for name in MODULES if name != "entailment"]
@@ -109,7 +111,7 @@ def test_reset_parameters_after_the_meta_device(name, order):
     for layer in {"outermost": layers[:1], "parents first": layers}.get(order, layers[::-1]):
         layer.reset_parameters()
     for key, wanted in make().state_dict().items():
-        if key.endswith("log_value"):
+        if key.endswith("value"):
             assert torch.equal(module.state_dict()[key], wanted)
 
 

@@ -52,3 +52,34 @@ def test_loss_modules_pass_their_options_on(backend):
     wanted = lf.entailment_loss(x, y, 2.0, 0.3)
     for reduction, reduced in (("none", wanted), ("mean", wanted.mean()), ("sum", wanted.sum())):
         assert torch.equal(lf.nn.EntailmentLoss(0.3, reduction)(x, y, 2.0), reduced)
+
+
+def test_loss_modules_pass_ids_on(backend):
+    x, y = backend.put(points(2, 6, 4))
+    rows = torch.arange(6, device=backend.device)
+    ids = {"positives": (rows % 2, rows % 3), "exclude": (rows, rows)}
+    found = lf.nn.InfoNCELoss(0.2, symmetric=True).to(backend.device)(x, y, **ids)
+    torch.testing.assert_close(found, lf.info_nce(x, y, temperature=0.2, symmetric=True, **ids))
+
+    options = {"curv": 2.0, "positives": ids["positives"]}
+    found = lf.nn.SigmoidLoss(0.2, -1.5).to(backend.device)(x, y, **options)
+    torch.testing.assert_close(found, lf.sigmoid_loss(x, y, temperature=0.2, bias=-1.5, **options))
+
+
+def test_sigmoid_loss_learns_its_temperature_and_bias_in_a_bfloat16_model():
+    x = points(12, 4)
+    loss = lf.nn.SigmoidLoss(0.5, 1.001).bfloat16()
+    optimiser = torch.optim.Adam(loss.parameters(), lr=1e-4)
+    before = loss(x, x)
+    before.backward()
+    optimiser.step()
+    assert loss(x, x) < before
+    assert abs(loss.bias().item() - 1.001) == pytest.approx(1e-4, rel=0.01)
+    assert loss.temperature() < 0.5
+
+    fixed = lf.nn.SigmoidLoss(learnable=False)
+    fixed.load_state_dict(loss.state_dict())
+    assert fixed(x, x) == loss(x, x)
+    assert not list(fixed.parameters())
+    fixed.load_state_dict({k: v.half() for k, v in loss.state_dict().items()}, assign=True)
+    assert fixed.bias().dtype == torch.float32

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -101,6 +102,122 @@ def two_processes_match_one(rank):
             lf.info_nce(x, y, temperature=0.1, group=distributed.group.WORLD)
 
 
+class Matcher(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.curv = name, lf.nn.Curvature(0.7)
+        self.image, self.text = lf.nn.LorentzHead(6, 4), lf.nn.LorentzHead(6, 4)
+        self.loss = lf.nn.SigmoidLoss(0.4, 1.5) if name == "sigmoid_loss" else lf.nn.Positive(0.3)
+
+    def forward(self, images, texts, options, group):
+        curv = self.curv()
+        x, y = self.image(images, curv), self.text(texts, curv)
+        if self.name == "sigmoid_loss":
+            self.loss.group = group
+            return self.loss(x, y, curv=curv, **options)
+        if self.name == "meru":
+            return meru.contrastive_loss(x[:, 1:], y[:, 1:], curv, self.loss(), group, **options)
+        return lf.info_nce(x, y, curv=curv, temperature=self.loss(), group=group, **options)
+
+
+def compare_with_ids(rank, name, rows, columns, id_names, lead=(), **options):
+    torch.manual_seed(0)
+    model = Matcher(name).double()
+    images, texts = (torch.randn(*lead, sum(n), 6, dtype=torch.float64) for n in (rows, columns))
+    # Ids that a float would round, and some of x's that no row of y has.
+    ids = {
+        key: [2**62 + torch.randint(k, (*lead, sum(n))) for k, n in ((5, rows), (4, columns))]
+        for key in id_names
+    }
+    own_x, own_y = (torch.arange(sum(n)).split(n) for n in (rows, columns))
+    # On one process, each rank's further negatives come after all the paired rows.
+    paired = [part[:n] for part, n in zip(own_y, rows, strict=True)]
+    order = torch.cat(paired + [part[n:] for part, n in zip(own_y, rows, strict=True)])
+    order = torch.cat(own_y) if "positives" in ids else order
+
+    def loss(module, i, j, group):
+        chosen = {key: (a[..., i], b[..., j]) for key, (a, b) in ids.items()}
+        return module(images[..., i, :], texts[..., j, :], options | chosen, group)
+
+    wanted = loss(model, torch.cat(own_x), order, None)
+    wanted_gradients = torch.autograd.grad(wanted.sum(), list(model.parameters()))
+    parallel = DistributedDataParallel(model)
+    found = loss(parallel, own_x[rank], own_y[rank], distributed.group.WORLD)
+    (found.sum() * len(rows) if found.dim() else found).backward()
+    torch.testing.assert_close(found, wanted[..., own_x[rank]] if found.dim() else wanted)
+    torch.testing.assert_close(tuple(p.grad for p in model.parameters()), wanted_gradients)
+
+
+def ids_are_global(rank):
+    check, both = partial(compare_with_ids, rank), ["positives", "exclude"]
+    for reduction in ("mean", "sum", "none"):
+        options = {"reduction": reduction, "label_smoothing": 0.1}
+        check("info_nce", [7, 2], [3, 6], both, **options)
+        check("info_nce", [5, 3], [5, 3], both, symmetric=True, **options)
+        check("info_nce", [2, 4], [5, 7], ["exclude"], **options)
+        check("info_nce", [2, 4], [5, 6], ["exclude"], symmetric=True, **options)
+        check("info_nce", [4, 0], [5, 3], [], symmetric=True, **options)
+        check("info_nce", [0, 6], [7, 0], ["positives"], (2,), **options)
+    for rows, columns in (([7, 2], [3, 9]), ([0, 6], [7, 0]), ([6, 0], [7, 0])):
+        check("info_nce", rows, columns, both, symmetric=True)
+        check("sigmoid_loss", rows, columns, ["positives"])
+    check("meru", [3, 2], [9, 6], both)
+    check("sigmoid_loss", [3, 5], [4, 9], [], (2,))
+    check("sigmoid_loss", [4, 0], [4, 0], [])
+
+    torch.manual_seed(0)
+    x, group = points(2, 4, 3).requires_grad_(), distributed.group.WORLD
+    target, ids = torch.tensor([1, 0, -100, 1]), torch.tensor([0, 0, 1, 1])
+    loss = partial(lf.info_nce, temperature=0.5)
+    own = ids.byte() if rank else ids  # the ranks' ids need not have one dtype
+    found = loss(x[rank], x[rank], target, exclude=(own, own), group=group)
+    whole, labels = x.flatten(0, 1), torch.cat([target, torch.where(target < 0, -100, target + 4)])
+    torch.testing.assert_close(found, loss(whole, whole, labels, exclude=[ids.repeat(2)] * 2))
+
+    unmatched = loss(x[rank], x[rank], positives=(ids, ids + 2), symmetric=True, group=group)
+    assert unmatched.isnan()
+    assert not torch.autograd.grad(unmatched, x)[0].any()
+
+
+def one_ranks_bad_ids_raise_on_all(rank):
+    x, ids = lf.expmap0(torch.randn(3, 4)), torch.arange(3)
+    good = {"x": x, "y": x, "temperature": 0.1, "group": distributed.group.WORLD}
+    for function, name in [
+        (lf.info_nce, "positives"),
+        (partial(lf.info_nce, symmetric=True), "exclude"),
+        (lf.sigmoid_loss, "positives"),
+    ]:
+        for mistake, cause in [
+            (ids, " must be a pair"),
+            ((ids, None), r"\[1\] must be a tensor"),
+            ((ids.tolist(), ids), r"\[0\] must be a tensor"),
+            ((ids, ids.float()), r"\[1\] must have an integer dtype"),
+            ((ids, torch.arange(4)), r"\[1\] must have one id per row of y"),
+            ((ids[0], ids), r"\[0\] must have one id per row of x"),
+            ((ids, ids.to("meta")), r"\[1\] is on device meta"),
+        ]:
+            message = name + cause if rank else "on rank 1, the call"
+            with pytest.raises((TypeError, ValueError), match=message):
+                function(**good, **{name: mistake if rank else (ids, ids)})
+        for mistake, cause in [(None, "is None"), ((ids, ids[None]), "has other batch dimensions")]:
+            with pytest.raises(ValueError, match=f"on rank 1, {name} {cause}"):
+                function(**good, **{name: mistake if rank else (ids, ids)})
+
+    good["positives"] = ids, ids
+    fewer = {"y": x[:2], "positives": (ids, ids[:2])}
+    for function, mistake, cause in [
+        (partial(lf.info_nce, symmetric=True, reduction="none"), fewer, "needs N = M"),
+        (lf.info_nce, {"target": ids}, "target"),
+        (lf.info_nce, {"label_smoothing": torch.tensor(0.1)}, "label_smoothing"),
+        (lf.sigmoid_loss, {"bias": torch.zeros(2)}, "bias"),
+        (lf.sigmoid_loss, {"temperature": 0.0}, "temperature"),
+    ]:
+        with pytest.raises(ValueError, match=cause if rank else "on rank 1, the call"):
+            function(**{**good, **(mistake if rank else {})})
+    with pytest.raises(ValueError, match="sigmoid_loss: on rank 1, row i of x pairs with row i"):
+        lf.sigmoid_loss(**{**good, "y": x[: 3 - rank], "positives": None})
+
+
 def narrow_labels(rank):
     torch.manual_seed(rank)
     x, y = lf.expmap0(torch.randn(4, 3)), lf.expmap0(torch.randn(200, 3))
@@ -158,8 +275,10 @@ def copies_keep_their_group(rank):
     torch.manual_seed(rank)
     x, y = lf.expmap0(torch.randn(2, 5, 3))
     alone = [distributed.new_group([k]) for k in range(2)][rank]
-    for group in (distributed.group.WORLD, alone):
-        loss = lf.nn.InfoNCELoss(0.3, learnable=True, group=group)
+    for module, group in product(
+        (lf.nn.SigmoidLoss, lf.nn.InfoNCELoss), (distributed.group.WORLD, alone)
+    ):
+        loss = module(0.3, learnable=True, group=group)
         averaged = AveragedModel(loss)
         averaged.update_parameters(loss)
         for made in (copy.deepcopy(loss), averaged.module, pickle.loads(pickle.dumps(loss))):
@@ -176,10 +295,10 @@ def copies_keep_their_group(rank):
 
 
 class Towers(torch.nn.Module):
-    def __init__(self, group):
+    def __init__(self, loss, group):
         super().__init__()
         self.head, self.curv = lf.nn.LorentzHead(6, 4), lf.nn.Curvature(0.7)
-        self.loss = lf.nn.InfoNCELoss(0.3, learnable=True, symmetric=True, group=group)
+        self.loss = loss(0.3, learnable=True, group=group)
 
     def forward(self, features):
         curv = self.curv()
@@ -189,15 +308,19 @@ class Towers(torch.nn.Module):
 
 def sharding_keeps_the_gradients(rank):
     mesh = init_device_mesh("cpu", (2,))
-    for parts, dtype in [
-        ([], torch.float32),
-        (["head", "curv", "loss"], torch.float32),
+    info_nce = partial(lf.nn.InfoNCELoss, symmetric=True)
+    sigmoid = partial(lf.nn.SigmoidLoss, bias=1.5)
+    for loss, parts, dtype in [
+        (info_nce, [], torch.float32),
+        (info_nce, ["head", "curv", "loss"], torch.float32),
+        (sigmoid, ["loss.bias", "loss.temperature"], torch.float32),
         # One fully_shard call takes one dtype, and the logarithms stay in float32.
-        (["head.scale", "curv", "loss"], torch.bfloat16),
+        (info_nce, ["head.scale", "curv", "loss"], torch.bfloat16),
+        (sigmoid, ["head.scale", "curv", "loss"], torch.bfloat16),
     ]:
         torch.manual_seed(0)
-        whole, features = Towers(None).to(dtype), torch.randn(2, 8, 6, dtype=dtype)
-        sharded = Towers(distributed.group.WORLD).to(dtype)
+        whole, features = Towers(loss, None).to(dtype), torch.randn(2, 8, 6, dtype=dtype)
+        sharded = Towers(loss, distributed.group.WORLD).to(dtype)
         sharded.load_state_dict(whole.state_dict())
         for name in parts:
             fully_shard(sharded.get_submodule(name), mesh=mesh)
@@ -259,6 +382,8 @@ def worker(rank, store, check):
     "check",
     [
         two_processes_match_one,
+        ids_are_global,
+        one_ranks_bad_ids_raise_on_all,
         narrow_labels,
         one_ranks_mistake_raises_on_all,
         copies_keep_their_group,
@@ -277,7 +402,11 @@ def test_the_collectives_run_on_one_nccl_rank(gpu_backend, tmp_path, monkeypatch
     try:
         x, y = lf.expmap0(torch.randn(2, 70, 9, device="cuda")).requires_grad_()
         target = torch.randint(70, (70,), device="cuda")
-        for options in ({"symmetric": True}, {"target": target, "ignore_index": 3}):
+        for options in (
+            {"symmetric": True},
+            {"target": target, "ignore_index": 3},
+            {"symmetric": True, "positives": (target, target % 9), "exclude": (target % 4, target)},
+        ):
             wanted = lf.info_nce(x, y, temperature=0.3, **options)
             # A group of one would otherwise skip the exchange.
             with monkeypatch.context() as patch:

@@ -43,7 +43,7 @@ BAD_CALLS = {
     r"label_smoothing must be .* got 1.5": lambda: loss(X, Y, label_smoothing=1.5),
     r"label_smoothing must be .* got a tensor": lambda: loss(X, Y, label_smoothing=X[0, 0]),
     r"target=None pairs row i .*\[6, 4\].*\[4, 4\]": lambda: loss(Y, X),
-    r"symmetric=True pairs row i .*\[4, 4\].*\[6, 4\]": lambda: loss(X, Y, symmetric=True),
+    r"symmetric=True pairs row i .*\[6, 4\].*\[4, 4\]": lambda: loss(Y, X, symmetric=True),
     r"symmetric=True .* target must be None": lambda: loss(X, X, LABELS, symmetric=True),
     r"target must have one label per row .*\[4\], got shape \[3\]": lambda: loss(X, Y, LABELS[:3]),
     r"target has the label 6 in row 3, but y has 6 rows": lambda: loss(X, Y, LABELS + 3),

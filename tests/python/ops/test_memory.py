@@ -107,6 +107,31 @@ def test_func_grad_of_info_nce_holds_no_matrix():
     assert tensor_bytes(lambda: torch.func.grad(loss)(x, y))[0] < 4096**2
 
 
+@pytest.mark.parametrize(
+    ("function", "names", "options"),
+    [
+        (lf.info_nce, ["positives", "exclude"], {"symmetric": True, "label_smoothing": 0.1}),
+        (lf.info_nce, ["exclude"], {"reduction": "none"}),
+        (lf.info_nce, [], {"symmetric": True}),
+        (lf.sigmoid_loss, ["positives"], {}),
+    ],
+    ids=["positives", "exclude", "further negatives", "sigmoid_loss"],
+)
+def test_losses_with_ids_take_linear_memory(function, names, options):
+    """With three ids, a list of the matches would be a matrix too."""
+
+    def peak(rows):
+        x, y = (points(count, 16).requires_grad_() for count in (rows, 2 * rows))
+        i, j = torch.arange(rows), torch.arange(2 * rows)
+        ids = {"positives": (i % 3, j % 3), "exclude": (i % 4, j % 4)}
+        given = {"temperature": 0.1, **options, **{name: ids[name] for name in names}}
+        return tensor_bytes(lambda: function(x, y, **given).sum().backward())[0]
+
+    small, large = peak(2048), peak(8192)
+    assert large <= 4 * (small + 2**20)
+    assert large < 2 * 8192**2 / 4  # a quarter of a mask
+
+
 def resident_megabytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
@@ -176,6 +201,8 @@ TOO_LARGE = {
     "info_nce, symmetric": lambda one, many: loss(many, many, symmetric=True),
     "info_nce, batched": lambda one, many: loss(many[:, None], many[:, None]),
     "info_nce, broadcast": lambda one, many: loss(many[:, None, None], many[:, None]),
+    "info_nce, many ids": lambda one, many: loss(many, one, positives=(labels(many), labels(one))),
+    "sigmoid_loss": lambda one, many: lf.sigmoid_loss(one, many, temperature=0.1),
     "flow_loss": lambda one, many: hfm.flow_loss(
         one, one, one, many, labels(one), step=0.1, temperature=0.1
     ),

@@ -70,3 +70,31 @@ def test_info_nce(backend, leads, reduction, labelled, monkeypatch):
         assert_relative(fused(x, y), wanted(x, y), 1e-4)
     assert repeats.most <= max(x.numel(), y.numel())
     assert_gradients(fused, wanted, [x, y])
+
+
+@pytest.mark.parametrize("leads", LEADS, ids=str)
+@pytest.mark.parametrize("shared_ids", [True, False])
+@pytest.mark.parametrize(
+    ("name", "id_names", "options"),
+    [
+        ("info_nce", ["exclude"], {}),
+        ("info_nce", ["positives", "exclude"], {}),
+        ("info_nce", ["positives"], {"reduction": "none"}),
+        ("sigmoid_loss", ["positives"], {}),
+    ],
+)
+def test_losses_with_ids(backend, leads, shared_ids, name, id_names, options, monkeypatch):
+    monkeypatch.setattr(_shared_sides, "_MOST_REPEATED", 1)
+    x, y = points(*leads[0], 2, 8), points(*leads[1], 5, 8)
+    lead = torch.broadcast_shapes(*leads)
+    shapes = (*lead, 2), (*(leads[1] if shared_ids else lead), 5)
+    ids = {key: [torch.randint(3, shape) for shape in shapes] for key in id_names}
+    wanted = partial(getattr(ref, name), temperature=0.5, **ids, **options)
+    ids = {key: tuple(map(backend.put, pair)) for key, pair in ids.items()}
+    fused = partial(backend, getattr(lf, name), temperature=0.5, **ids, **options)
+
+    with Repeats() as repeats:
+        assert_relative(fused(x, y), wanted(x, y), 1e-4, 1e-6)
+    if shared_ids and (lead == leads[0] or "positives" not in ids):
+        assert repeats.most <= max(x.numel(), y.numel())
+    assert_gradients(fused, wanted, [x, y])

@@ -32,7 +32,7 @@ def thread_count(threads):
 @pytest.mark.parametrize("threads", [1, 3, 6])
 def test_any_number_of_threads(threads):
     with thread_count(threads):
-        inputs = [points(2, 300, 40), points(2, 300, 40), *torch.tensor([0.7, 0.2])]
+        inputs = [points(2, 300, 40), points(2, 300, 40), *torch.tensor([0.7, 0.2, 3.0])]
         for op in PAIR_OPS[:2] + PAIR_OPS[3:]:
             own = inputs[: len(op.arguments)]
             assert_relative(op.fused(*own), op.reference(*own), 1e-4)

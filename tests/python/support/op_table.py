@@ -23,18 +23,30 @@ def _hfm_loss(function, *inputs):
     return torch.stack(function(*rows, first, target, step=second, **options))
 
 
+def _matching_loss(function, options, id_names, x, y, curv, temperature, *bias):
+    """With ids by which a row has several matches, one or none."""
+    i, j = (torch.arange(side.size(-2), device=side.device) for side in (x, y))
+    ids = {"positives": (i % 5 // 2, j % 2), "exclude": (i % 3, (j + 2) % 4)}
+    options = {**options, **{name: ids[name] for name in id_names}}
+    if bias:
+        options["bias"] = bias[0]
+    return function(x, y, curv=curv, temperature=temperature, **options)
+
+
 @dataclass(frozen=True)
 class Op:
     """`arguments` has a letter for each: p a point, v a tangent or ambient vector, s a space
-    vector, b a point of the ball, t a number for each row, k the curvature, T a temperature."""
+    vector, b a point of the ball, t a number for each row, k the curvature, T a temperature,
+    B a bias."""
 
     name: str
     arguments: str
     options: dict = field(default_factory=dict)
     min_dim: int = 1  # on a line an angle is 0 or π, and has no gradient to compare
+    ids: tuple = ()  # which of a loss's "positives" and "exclude" are given
 
     def __repr__(self):
-        return "-".join([self.name, *self.options])
+        return "-".join([self.name, *self.ids, *self.options])
 
     def bind(self, module) -> Callable:
         """The op of `module`, taking only positional tensors."""
@@ -43,6 +55,8 @@ class Op:
             if module is ref:
                 return lambda x, y, k: ref.pairwise_dist(x, y, k).topk(2, largest=False).values
             return lambda x, y, k: function(x, y, 2, k).values
+        if self.name == "sigmoid_loss" or self.ids:
+            return partial(_matching_loss, function, options, self.ids)
         if self.name == "info_nce":
             return lambda x, y, k, t: function(x, y, curv=k, temperature=t, **options)
         if self.name in ("flow_loss", "alignment_loss"):
@@ -73,6 +87,7 @@ class Op:
             "t": lambda: torch.rand(*lead, 1),
             "k": lambda: torch.tensor(0.7),
             "T": lambda: torch.tensor(0.6),
+            "B": lambda: torch.tensor(0.9),
         }
         return [makers[letter]().to(device, dtype) for letter in self.arguments]
 
@@ -104,6 +119,16 @@ PAIR_OPS = [
     Op("diameter", "pk"),
     Op("info_nce", "ppkT"),
     Op("info_nce", "ppkT", {"symmetric": True, "reduction": "none", "label_smoothing": 0.1}),
+    Op("info_nce", "ppkT", ids=("positives",)),
+    Op("info_nce", "ppkT", {"reduction": "none"}, ids=("exclude",)),
+    Op(
+        "info_nce",
+        "ppkT",
+        {"symmetric": True, "label_smoothing": 0.1},
+        ids=("positives", "exclude"),
+    ),
+    Op("sigmoid_loss", "ppkTB", ids=("positives",)),
+    Op("sigmoid_loss", "ppkTB"),
 ]
 OPS = ROW_OPS + PAIR_OPS
 # These take no batch dimensions, or are reached through an adapter.

@@ -123,6 +123,34 @@ def info_nce(draw):
     return Call(partial(loss, lf), partial(loss, ref), inputs, at_least_float32=True)
 
 
+def matching_loss(name, draw):
+    x, y, curv = pair_inputs(draw, fewest=1)
+    lead = list(torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]))
+    scalars = {"curv": curv, "temperature": draw.scalar(draw.uniform(0.07, 1))}
+    if name == "sigmoid_loss":
+        scalars["bias"] = draw.scalar(draw.uniform(-5, 5))
+        id_names, options = draw.choice([[], ["positives"]]), {}
+    else:
+        id_names = draw.choice([["positives"], ["exclude"], ["positives", "exclude"]])
+        options = {"label_smoothing": draw.choice([0.0, 0.0, 0.2]), "symmetric": draw.chance(0.5)}
+        unreduced = [] if options["symmetric"] and "positives" in id_names else ["none"]
+        options["reduction"] = draw.choice(["mean", "sum", *unreduced])
+    if "positives" not in id_names:
+        x = x[..., : y.size(-2), :]
+    ids = []
+    for _ in id_names:
+        count = draw.choice([2, 5, 50])
+        ids += [draw.integers(-1, count, [*draw.part_of(lead), side.size(-2)]) for side in (x, y)]
+
+    def loss(module, x, y, *values):
+        named, given = dict(zip(scalars, values, strict=False)), values[len(scalars) :]
+        pairs = {key: given[2 * k : 2 * k + 2] for k, key in enumerate(id_names)}
+        return getattr(module, name)(x, y, **named, **pairs, **options)
+
+    inputs = [x, y, *scalars.values(), *ids]
+    return Call(partial(loss, lf), partial(loss, ref), inputs, at_least_float32=True)
+
+
 def hfm_call(draw, name, inputs, names, rows, classes):
     weight = draw.choice([0.0, 0.1, 2.0])
     inputs += [draw.scalar(draw.curv), draw.scalar(draw.uniform(0.07, 1))]
@@ -371,6 +399,8 @@ PAIR_CALLS = {
     "nearest.indices": nearest_indices,
     "diameter": diameter,
     "info_nce": info_nce,
+    "info_nce with ids": partial(matching_loss, "info_nce"),
+    "sigmoid_loss": partial(matching_loss, "sigmoid_loss"),
     "flow_loss": flow_loss,
     "alignment_loss": alignment_loss,
     "rollout": rollout,

@@ -193,20 +193,76 @@ def diameter(x, curv=1.0):
     return pairwise_dist(x, x, curv).amax((-2, -1))
 
 
+def _equal_ids(ids, shape):
+    return (ids[0].long()[..., :, None] == ids[1].long()[..., None, :]).expand(shape)
+
+
+def _masked_cross_entropy(logits, matches, kept, reduction="mean", label_smoothing=0.0):
+    """Each row's target is uniform over its `matches`, and its softmax is over what is `kept`."""
+    counted = matches.any(-1)
+    kept = kept | ~counted[..., None]
+    log_p = torch.where(counted[..., None], logits, 0).masked_fill(~kept, -math.inf).log_softmax(-1)
+
+    def mean_over(mask):
+        return -torch.where(mask, log_p, 0).sum(-1) / mask.sum(-1).clamp(min=1)
+
+    losses = (1 - label_smoothing) * mean_over(matches) + label_smoothing * mean_over(kept)
+    losses = torch.where(counted, losses, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() / (counted.sum() if reduction == "mean" else 1)
+
+
 def info_nce(
-    x, y, target=None, *, curv=1.0, temperature, symmetric=False, distances=pairwise_dist, **options
+    x,
+    y,
+    target=None,
+    *,
+    curv=1.0,
+    temperature,
+    positives=None,
+    exclude=None,
+    symmetric=False,
+    ignore_index=-100,
+    distances=pairwise_dist,
+    **options,
 ):
     logits = -distances(x, y, curv) / _wide(temperature)
+    n, m = logits.shape[-2:]
     if target is None:
-        target = torch.arange(x.size(-2), device=x.device)
+        target, ignore_index = torch.arange(n, device=x.device), -1
     target = target.expand(logits.shape[:-1])
 
-    def cross_entropy(of):
-        loss = F.cross_entropy(of.flatten(0, -2), target.flatten(), **options)
-        return loss.view(target.shape) if loss.dim() else loss
+    if positives is None and exclude is None:
 
-    loss = cross_entropy(logits)
-    return (loss + cross_entropy(logits.mT)) / 2 if symmetric else loss
+        def cross_entropy(of):
+            flat = of.flatten(0, -2), target.flatten()
+            loss = F.cross_entropy(*flat, ignore_index=ignore_index, **options)
+            return loss.view(target.shape) if loss.dim() else loss
+
+        loss = cross_entropy(logits)
+        return (loss + cross_entropy(logits[..., :n].mT)) / 2 if symmetric else loss
+
+    kept = torch.ones(logits.shape, dtype=torch.bool, device=x.device)
+    kept = kept if exclude is None else ~_equal_ids(exclude, logits.shape)
+    if positives is None:
+        labels = target[..., None]
+        matches = (labels == torch.arange(m, device=x.device)) & (labels != ignore_index)
+        kept = kept | matches
+    else:
+        matches = _equal_ids(positives, logits.shape) & kept
+    loss = _masked_cross_entropy(logits, matches, kept, **options)
+    if not symmetric:
+        return loss
+    back = (part[..., : n if positives is None else m].mT for part in (logits, matches, kept))
+    return (loss + _masked_cross_entropy(*back, **options)) / 2
+
+
+def sigmoid_loss(x, y, *, curv=1.0, temperature, bias=0.0, positives=None, distances=pairwise_dist):
+    logits = _wide(bias) - distances(x, y, curv) / _wide(temperature)
+    positives = positives or [torch.arange(side.size(-2), device=x.device) for side in (x, y)]
+    signed = torch.where(_equal_ids(positives, logits.shape), logits, -logits)
+    return -F.logsigmoid(signed).sum(-1).mean()
 
 
 def pairwise_angle(x, y, curv=1.0):
