@@ -28,12 +28,15 @@ SHARED_BYTES = {80: 164 << 10, 90: 228 << 10}
 def cells(side: int) -> Iterator[Cell]:
     for op in ("dist", "logmap"):
         yield from (Cell(op, (side, 512), backward) for backward in (False, True))
-    yield Cell("logmap", (side, 512), dtype="bfloat16")
-    yield from (Cell("logmap", (side * 512 // dim, dim)) for dim in (32, 8))
+    for dtype, dims in (("float32", (32, 8)), ("bfloat16", (512, 64, 32))):
+        for shape in ((side * 512 // dim, dim) for dim in dims):
+            yield from (Cell("logmap", shape, backward, dtype=dtype) for backward in (False, True))
     for dim in (64, 512):
         yield Cell("pairwise_dist", (side, side, dim))
         yield from (Cell(op, (side, side, dim), True) for op in ("info_nce", "symmetric info_nce"))
     yield from (Cell(f"info_nce on {kind}", (side, side, 64), True) for kind in pairs.CLUSTERS)
+    matching = "info_nce with positives", "info_nce with exclude", "sigmoid_loss"
+    yield from (Cell(op, (side, side, 64), True) for op in matching)
     yield Cell("nearest", (side, side, 64))
     yield Cell("rollout", (32, 100, 512))
     yield Cell("hfm.flow_loss", (32, 100, 512), True)

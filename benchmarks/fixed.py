@@ -10,6 +10,7 @@ from benchmarks import adapters, rows
 from benchmarks.cells import Cell
 from benchmarks.comparisons import OPS
 from benchmarks.flow import FEATURES
+from benchmarks.pairs import CLUSTERS
 
 # A cell that beats its baseline also holds within this multiple of its limit.
 PLAIN_PASS, BARE_GEMMS = 1 / 0.7, 1.2
@@ -56,8 +57,8 @@ def _pairs() -> Iterator[Case]:
         yield Case(Cell("symmetric info_nce", (n, n, dim), True))
     for op, dim in product(("info_nce on duplicates", "info_nce on a collapsed batch"), (512, 32)):
         yield Case(Cell(op, (4096, 4096, dim), True))
-    for op in ("info_nce on classes", "info_nce on tight clusters"):
-        yield Case(Cell(op, (4096, 4096, 512), True), headline=True)
+    for kind in CLUSTERS:
+        yield Case(Cell(f"info_nce on {kind}", (4096, 4096, 512), True), headline=True)
     yield Case(Cell("nearest", (10_000, 100_000, 64)), headline=True)
     for op in ("nearest", "info_nce"):  # where reductions without a GEMM lose to PyTorch
         yield Case(Cell(op, (10_000, 10_000, 700), dtype="float64"))

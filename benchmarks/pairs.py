@@ -20,7 +20,7 @@ ROWS_AN_ID = 5  # as COCO has captions for an image
 # Random points are 3.3 apart, so a negative's logit is near -10, where SigLIP starts it.
 BIAS = 37.0
 # How many, and the cosine between two rows of one.
-CLUSTERS = {"classes": (10, 0.85), "tight clusters": (3, 0.98)}
+CLUSTERS = {"classes": (10, 0.85), "tight clusters": (3, 0.98), "many tight clusters": (30, 0.99)}
 
 
 def sides(make: Inputs) -> tuple[Tensor, Tensor]:

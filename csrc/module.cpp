@@ -105,9 +105,7 @@ void tune(const std::optional<py::capsule>& backend, const py::kwargs& changes) 
       {"tensor_cores_from", &PairTuning::tensor_cores_from},
       {"panel_entries", &PairTuning::panel_entries},
       {"panel_rows", &PairTuning::panel_rows},
-      {"target_blocks", &PairTuning::target_blocks},
-      {"per_row_max_work", &PairTuning::per_row_max_work},
-      {"chord_max_columns", &PairTuning::chord_max_columns}};
+      {"target_blocks", &PairTuning::target_blocks}};
   const Backend* chosen = backend ? backend->get_pointer<const Backend>() : gpu_backend();
   TORCH_CHECK_VALUE(chosen && chosen->tuning, "only a GPU's back end can be tuned");
   PairTuning tuning;

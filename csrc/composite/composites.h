@@ -10,6 +10,15 @@ namespace lf::composite {
 Tensors row_op(int index, at::TensorList rows, const at::Tensor& curv, const at::Tensor& param = {},
                bool space_only = false);
 
+// What each row of some logits should predict.
+struct Targets {
+  at::Tensor columns;   // (..., N), negative for a row that is ignored; or else:
+  at::Tensor matches;   // (..., N, M), none of them excluded
+  at::Tensor excluded;  // (..., N, M); optional
+
+  at::Tensor match_counts() const { return matches.defined() ? matches.sum(-1) : columns.ge(0); }
+};
+
 // The two sides of a pair op, as space components. An element that is not finite is taken as 0,
 // since its row's NaN would reach the other side's gradient even from entries that nothing uses.
 struct Pairs {
@@ -23,8 +32,8 @@ struct Pairs {
 
   // Makes the entries of such rows NaN, and their gradients too, unless these are 0.
   at::Tensor with_nans(const at::Tensor& entries) const;
-  // (..., N): the cross-entropy of each row of the logits. A negative target gives 0.
-  at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& target,
+  // (..., N): the cross-entropy of each row of the logits, or 0 if it is ignored.
+  at::Tensor cross_entropy(const at::Tensor& logits, const Targets& targets,
                            double smoothing) const;
 
   at::Tensor x;

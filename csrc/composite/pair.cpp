@@ -85,14 +85,35 @@ at::Tensor Pairs::with_nans(const at::Tensor& entries) const {
   return nan_where(entries, x_is_bad.unsqueeze(-1) | y_is_bad.unsqueeze(-2));
 }
 
-at::Tensor Pairs::cross_entropy(const at::Tensor& logits, const at::Tensor& target,
+at::Tensor Pairs::cross_entropy(const at::Tensor& logits, const Targets& targets,
                                 double smoothing) const {
-  const at::Tensor log_p = logits.log_softmax(-1);
-  const at::Tensor at_target =
-      log_p.gather(-1, target.clamp(0, logits.sym_size(-1) - 1).unsqueeze(-1)).squeeze(-1);
-  const at::Tensor losses = (smoothing - 1) * at_target - smoothing * log_p.mean(-1);
-  const at::Tensor bad = x_is_bad | y_is_bad.any(-1, true) | (target >= logits.sym_size(-1));
-  return at::where(target >= 0, nan_where(losses, bad), 0.0);
+  const at::Tensor counts = targets.match_counts();
+  const at::Tensor counted = counts.to(at::kBool);
+  at::Tensor log_p;
+  at::Tensor mean;
+  at::Tensor bad;
+  if (targets.excluded.defined()) {
+    // An ignored row may have no entry left, and its NaN would reach the gradients.
+    const at::Tensor excluded = targets.excluded & counted.unsqueeze(-1);
+    log_p = at::where(excluded, 0.0, at::where(excluded, -INFINITY, logits).log_softmax(-1));
+    mean = log_p.sum(-1) / (~excluded).sum(-1);
+    bad = x_is_bad | (y_is_bad.unsqueeze(-2) & ~excluded).any(-1);
+  } else {
+    log_p = logits.log_softmax(-1);
+    mean = log_p.mean(-1);
+    bad = x_is_bad | y_is_bad.any(-1, true);
+  }
+  at::Tensor at_target;
+  if (targets.matches.defined()) {
+    at_target = at::where(targets.matches, log_p, 0.0).sum(-1) / counts.clamp_min(1);
+  } else if (logits.sym_size(-1) == 0) {
+    at_target = log_p.sum(-1);
+  } else {
+    const at::Tensor columns = targets.columns.clamp(0, logits.sym_size(-1) - 1);
+    at_target = log_p.gather(-1, columns.unsqueeze(-1)).squeeze(-1);
+    bad = bad | (targets.columns >= logits.sym_size(-1));
+  }
+  return at::where(counted, nan_where((smoothing - 1) * at_target - smoothing * mean, bad), 0.0);
 }
 
 // With a leading 1 on each row, cosh δ − 1 = ‖X‖‖Y‖ − X·Y.

@@ -24,7 +24,8 @@ const Operators& all_operators() {
   static const Operators kAll = [] {
     Operators operators;
     for (const auto add : {add_row_operators, add_pairwise_operators, add_info_nce_operator,
-                           add_rollout_operators, add_flow_operators, add_motion_operators}) {
+                           add_sigmoid_loss_operator, add_rollout_operators, add_flow_operators,
+                           add_motion_operators}) {
       add(operators);
     }
     return operators;

@@ -11,7 +11,7 @@
 namespace lf {
 
 // An undefined tensor stands for None, or for a derivative of zero.
-using Tensors = c10::SmallVector<at::Tensor, 8>;
+using Tensors = c10::SmallVector<at::Tensor, 10>;
 
 enum class Role {
   kValues,  // a floating-point tensor that takes part in type promotion
@@ -19,6 +19,7 @@ enum class Role {
   // The rest are scalars, which a caller gives as `Tensor? name` or else as `float name_value`.
   kPositive,  // one finite value above 0
   kNonNegative,
+  kFinite,
   kPerRow,  // one value, or one per row
 };
 
@@ -56,7 +57,7 @@ struct Output {
   c10::SymDimVector sizes;
   at::ScalarType dtype;
 };
-using Outputs = c10::SmallVector<Output, 6>;
+using Outputs = c10::SmallVector<Output, 7>;
 
 class Arguments;
 class Launch;
@@ -107,6 +108,7 @@ using Operators = std::vector<std::unique_ptr<const Operator>>;
 void add_row_operators(Operators& operators);
 void add_pairwise_operators(Operators& operators);
 void add_info_nce_operator(Operators& operators);
+void add_sigmoid_loss_operator(Operators& operators);
 void add_rollout_operators(Operators& operators);
 void add_flow_operators(Operators& operators);
 void add_motion_operators(Operators& operators);

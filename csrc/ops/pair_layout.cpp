@@ -31,10 +31,10 @@ std::vector<Rows> cut(int64_t count, int64_t each) {
   return ranges;
 }
 
-std::vector<Rows> strips(const Arguments& arguments) {
+std::vector<Rows> strips(const Arguments& arguments, PairInput side) {
   constexpr int64_t kStrips = 8;
   constexpr int64_t kMinEntries = 1 << 15;  // fewer take no memory to speak of
-  const int64_t n = arguments.tensor(kX).size(-2);
+  const int64_t n = arguments.tensor(side).size(-2);
   int64_t entries = arguments.tensor(kY).size(-2);
   for (const c10::SymInt& size : describe_rows(arguments)) entries *= size.expect_int();
   return cut(n, (n - 1) / std::clamp<int64_t>(entries / kMinEntries, 1, kStrips) + 1);

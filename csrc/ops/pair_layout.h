@@ -31,8 +31,8 @@ struct Rows {
   }
 };
 std::vector<Rows> cut(int64_t count, int64_t each);
-// For terms that hold all M entries of their rows.
-std::vector<Rows> strips(const Arguments& arguments);
+// For terms that hold all entries of their rows, which are those of `side`.
+std::vector<Rows> strips(const Arguments& arguments, PairInput side = kX);
 
 // A pair problem as the kernels see it.
 class PairLayout {

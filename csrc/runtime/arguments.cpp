@@ -72,10 +72,13 @@ void Arguments::check_value(std::size_t input, double value) const {
   const Role role = call.op->inputs[input].role;
   if (role == Role::kPerRow) return;
   const bool positive = role == Role::kPositive;
-  LF_REQUIRE(ValueError, *this, std::isfinite(value) && (positive ? value > 0 : value >= 0), name,
-             " must be ", positive ? "positive" : "non-negative", " and finite, got ", value);
+  const bool in_range = role == Role::kFinite || (positive ? value > 0 : value >= 0);
+  const char* range = role == Role::kFinite ? "" : positive ? "positive and " : "non-negative and ";
+  LF_REQUIRE(ValueError, *this, std::isfinite(value) && in_range, name, " must be ", range,
+             "finite, got ", value);
   LF_REQUIRE(ValueError, *this,
-             compute_type == at::kDouble || (value <= FLT_MAX && (!positive || value >= FLT_MIN)),
+             compute_type == at::kDouble ||
+                 (std::abs(value) <= FLT_MAX && (!positive || value >= FLT_MIN)),
              name, " is ", value, ", which is outside the range of float32");
 }
 
@@ -85,6 +88,7 @@ at::Tensor Arguments::scalar_f64(std::size_t input) const {
   const Role role = call.op->inputs[input].role;
   if (role == Role::kPerRow) return value;
   value = value.reshape({});
+  if (role == Role::kFinite) return value;
   return at::where((role == Role::kPositive ? value > 0 : value >= 0) & (value < INFINITY), value,
                    NAN);
 }

@@ -20,13 +20,17 @@ struct Kernels {
   void (*topk)(Context&, const PairProblem<T>&, int64_t k, bool largest, T* values,
                int64_t* indices);
 
-  // losses, grad_output: (batch, n); stats: (batch, n, 1 or 2 directions, kStatsPerSoftmax)
-  void (*info_nce)(Context&, const PairProblem<T>&, const InfoNceOptions<T>&, T* losses, T* stats);
+  // losses, grad_output: (batch, n). If symmetric, m is at least n.
+  void (*info_nce)(Context&, const PairProblem<T>&, const InfoNceOptions<T>&, T* losses,
+                   SoftmaxStats<T>);
   void (*info_nce_backward)(Context&, const PairProblem<T>&, const InfoNceOptions<T>&,
-                            const T* stats, const T* grad_output, const PairGradients<T>&);
+                            SoftmaxStats<T>, const T* grad_output, const PairGradients<T>&);
   // The mean or the sum, and its gradients for a grad_output of 1.
   void (*info_nce_reduced)(Context&, const PairProblem<T>&, const InfoNceOptions<T>&, Reduction,
                            T* loss, const PairGradients<T>&);
+  // Likewise, the mean over x's rows.
+  void (*sigmoid_loss)(Context&, const PairProblem<T>&, const SigmoidOptions<T>&, T* loss,
+                       const PairGradients<T>&);
 
   void (*rollout_step)(Context&, const RolloutStep<T>&);
   // Null where ATen's copy is as fast.

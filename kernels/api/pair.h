@@ -24,6 +24,7 @@ struct PairGradients {
   T* y = nullptr;  // (batch, m, dim + time)
   T* curv = nullptr;
   T* temperature = nullptr;
+  T* bias = nullptr;
 };
 
 // kScore is minus the exterior angle at y, towards x.
@@ -31,10 +32,19 @@ enum class PairValue { kDistance, kInner, kScore };
 
 inline constexpr int64_t kIgnoreNothing = INT64_MIN;
 
+// An entry matches if its two rows have equal ids. Both are null if there are none.
+struct PairIds {
+  const int64_t* x = nullptr;  // (batch, n)
+  const int64_t* y = nullptr;  // (batch, m)
+};
+
+// With neither `target` nor `positives`, row i is paired with row i.
 template <class T>
 struct InfoNceOptions {
-  const int64_t* target = nullptr;  // (batch, n); null pairs row i with row i
+  const int64_t* target = nullptr;  // (batch, n)
   int64_t ignore_index = kIgnoreNothing;
+  PairIds positives = {};
+  PairIds exclude = {};
   Scalar<T> temperature = {};
   T label_smoothing = 0;
   bool symmetric = false;
@@ -42,7 +52,19 @@ struct InfoNceOptions {
 
 enum class Reduction { kNone, kMean, kSum };
 
-// An unreduced loss leaves its backward pass this many values for each softmax.
-inline constexpr int kStatsPerSoftmax = 4;
+// What an unreduced loss leaves its backward pass. A softmax's first value counts its matches.
+inline constexpr int kStatsPerSoftmax = 6;
+template <class T>
+struct SoftmaxStats {
+  T* rows = nullptr;     // (batch, n, kStatsPerSoftmax)
+  T* columns = nullptr;  // (batch, m, kStatsPerSoftmax), if symmetric
+};
+
+template <class T>
+struct SigmoidOptions {
+  PairIds positives = {};
+  Scalar<T> temperature = {};
+  Scalar<T> bias = {};
+};
 
 }  // namespace lf

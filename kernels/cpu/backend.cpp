@@ -1,6 +1,7 @@
 // One SIMD level's table, and its rollout step.
 #include "kernels/cpu/pair/swapped.h"
 #include "kernels/drivers/pair/info_nce.h"
+#include "kernels/drivers/pair/sigmoid_loss.h"
 #include "kernels/drivers/pair/topk.h"
 #include "kernels/drivers/rollout.h"
 
@@ -55,6 +56,7 @@ constexpr Kernels<T> kKernels{.rows = rows<T>,
                               .info_nce = info_nce<PairEngine<T>, T>,
                               .info_nce_backward = info_nce_backward<PairEngine<T>, T>,
                               .info_nce_reduced = info_nce_reduced<PairEngine<T>, T>,
+                              .sigmoid_loss = sigmoid_loss<PairEngine<T>, T>,
                               .rollout_step = rollout_step<T>,
                               .transpose = transpose<T>};
 

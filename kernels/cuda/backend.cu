@@ -1,9 +1,9 @@
-// The GPU's table, its rollout step, and its choice between the two pair engines.
-#include "kernels/cuda/pair/block_per_row_engine.cuh"
+// The GPU's table, and its rollout step.
 #include "kernels/cuda/pair/engine.cuh"
 #include "kernels/cuda/row/kernels.cuh"
 #include "kernels/drivers/pair/info_nce.h"
 #include "kernels/drivers/pair/pairwise.h"
+#include "kernels/drivers/pair/sigmoid_loss.h"
 #include "kernels/drivers/pair/topk.h"
 #include "kernels/drivers/rollout.h"
 
@@ -22,51 +22,42 @@ struct SteppedRows {
   }
 };
 
+inline constexpr int kUpdateThreads = 128;
+
+// `step.scores` holds the proposal's distances. A block takes a row.
 template <class T>
-__global__ void __launch_bounds__(kPerRowThreads, 1)
-    update_row(GapMatrix<T> matrix, RolloutStep<T> step) {
+__global__ void __launch_bounds__(kUpdateThreads) update_row(RolloutStep<T> step) {
   const int64_t row = blockIdx.x;
   const StepUpdate<T> update(step, row);
-  // After this, no thread reads the proposal.
-  T* const scores = matrix.find_gaps(-1);
+  __syncthreads();  // after this, no thread reads the proposal
   if (update.restores_state()) {
-    for (int64_t at = thread_index(); at < update.width; at += kPerRowThreads) {
+    for (int64_t at = thread_index(); at < update.width; at += kUpdateThreads) {
       step.state[row * update.width + at] = step.last_state[row * update.width + at];
     }
   }
-  const Curvature<T> curv = matrix.curvature();
+  T* const scores = step.scores + row * step.pairs.m;
   ArgMin<T> best_so_far;
-  for (int64_t k = thread_index(); k < matrix.columns(); k += kPerRowThreads) {
-    const T distance = curv.distance(scores[k]);
+  for (int64_t k = thread_index(); k < step.pairs.m; k += kUpdateThreads) {
+    const T distance = scores[k];
     const T score = update.score(distance, Element<T>{k});
     scores[k] = score;
     best_so_far = best_so_far + ArgMin<T>{distance, score, k};
   }
-  best_so_far = sum_block<kPerRowThreads>(best_so_far);
+  best_so_far = sum_block<kUpdateThreads>(best_so_far);
   if (thread_index() == 0) update.finalize(best_so_far);
 }
 
 template <class T>
 void rollout_step(Context& context, const RolloutStep<T>& step) {
-  const auto run = [&](const auto& write_x) {
-    BlockPerRowEngine<T>(context, step.pairs, {}, step.scores, write_x)
-        .for_each_row(update_row<T>, step);
-  };
-  if (step.move.op == RowOps::index_of<EulerStep>())
-    return run(SteppedRows<T>{step.move, step.state});
-  rows(context, step.move, {{{step.state}}});
-  run(GivenRows{});
-}
-
-template <class T>
-void info_nce_on_either_engine(Context& context, const PairProblem<T>& problem,
-                               const InfoNceOptions<T>& options, Reduction reduction, T* loss,
-                               const PairGradients<T>& grads) {
-  if (BlockPerRowEngine<T>::suits_loss(problem, options)) {
-    info_nce_reduced<BlockPerRowEngine<T>>(context, problem, options, reduction, loss, grads);
+  const PairProblem<T>& pairs = step.pairs;
+  if (step.move.op == RowOps::index_of<EulerStep>() && !has_single_row(pairs)) {
+    PairEngine<T>(context, pairs, {.reduces = false}, SteppedRows<T>{step.move, step.state})
+        .run_tiles(StoreEpilogue<PairValue::kDistance>{{step.scores}});
   } else {
-    info_nce_reduced<PairEngine<T>>(context, problem, options, reduction, loss, grads);
+    rows(context, step.move, {{{step.state}}});
+    pairwise<PairEngine<T>>(context, pairs, PairValue::kDistance, {step.scores});
   }
+  launch(context, update_row<T>, blocks_for(pairs.batch * pairs.n, 1), kUpdateThreads, step);
 }
 
 template <class T>
@@ -79,7 +70,8 @@ Kernels<T> kernels() {
           .topk = topk<PairEngine<T>, T>,
           .info_nce = info_nce<PairEngine<T>, T>,
           .info_nce_backward = info_nce_backward<PairEngine<T>, T>,
-          .info_nce_reduced = info_nce_on_either_engine<T>,
+          .info_nce_reduced = info_nce_reduced<PairEngine<T>, T>,
+          .sigmoid_loss = sigmoid_loss<PairEngine<T>, T>,
           .rollout_step = rollout_step<T>};
 }
 

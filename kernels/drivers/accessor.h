@@ -35,6 +35,7 @@ struct Terms {
 // An accessor on one element. Outside the row it loads 0 and stores nothing.
 template <class P>
 struct Element {
+  static constexpr bool kHalves = true;
   int64_t index;
   bool inside = true;
 
@@ -59,7 +60,8 @@ struct Element {
     return static_cast<P>(value(index));
   }
 
-  LF_FN bool is(int64_t other) const { return index == other; }
+  // For comparison with others. With no `row`, an element's id is its index.
+  LF_FN int64_t id(const int64_t* row) const { return row ? row[index] : index; }
 
   LF_FN Element part(int k) const { return {3 * index + k, inside}; }
   static LF_FN P join(const Terms<P, 3>& parts) { return parts[0] + parts[1] + parts[2]; }
@@ -67,7 +69,7 @@ struct Element {
 
   // A GPU hides latency with other warps.
   template <class T>
-  LF_FN void prefetch(const T* /*row*/) const {}
+  LF_FN void prefetch(const T* /*row*/, int64_t /*ahead*/ = 0) const {}
 };
 
 }  // namespace lf::inline LF_TARGET

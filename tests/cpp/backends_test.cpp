@@ -95,8 +95,16 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
   const PairProblem<T> problem{
       batch,       n, m, dim, {x.data() + 1, n * width, width}, {y.data() + 1, m * width, width},
       {{}, T(0.7)}};
-  const InfoNceOptions<T> options{
-      n == m ? nullptr : target.data(), -1, {{}, T(0.3)}, T(0.1), n == m};
+  const InfoNceOptions<T> options{.target = n == m ? nullptr : target.data(),
+                                  .ignore_index = -1,
+                                  .temperature = {{}, T(0.3)},
+                                  .label_smoothing = T(0.1),
+                                  .symmetric = n == m};
+  Array<int64_t> x_ids(batch * n);
+  Array<int64_t> y_ids(batch * m);
+  for (int64_t k = 0; k < batch * n; ++k) x_ids[k] = k % 3;
+  for (int64_t k = 0; k < batch * m; ++k) y_ids[k] = k % 2;
+  const PairIds ids{x_ids.data(), y_ids.data()};
 
   compare_backends<T>([&](const Kernels<T>& kernels, Context& context, Results<T>& results) {
     const auto gradients = [&](bool temperature) {
@@ -111,12 +119,18 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
     const int64_t k = min(m, 3);
     kernels.topk(context, problem, k, n == m, results.add(batch * n * k),
                  allocate<int64_t>(context, batch * n * k));
-    T* saved = allocate<T>(context, (n == m ? 2 : 1) * batch * n * kStatsPerSoftmax);
+    const SoftmaxStats<T> saved{allocate<T>(context, batch * n * kStatsPerSoftmax),
+                                allocate<T>(context, batch * m * kStatsPerSoftmax)};
     kernels.info_nce(context, problem, options, results.add(batch * n), saved);
     kernels.info_nce_backward(context, problem, options, saved, grad_output.data(),
                               gradients(true));
     kernels.info_nce_reduced(context, problem, options, Reduction::kMean, results.add(1),
                              gradients(true));
+    kernels.info_nce_reduced(context, problem,
+                             {.positives = ids, .temperature = {{}, T(0.3)}, .symmetric = n < m},
+                             Reduction::kMean, results.add(1), gradients(true));
+    kernels.sigmoid_loss(context, problem, {ids, {{}, T(0.3)}, {{}, 2}}, results.add(1),
+                         gradients(true));
   });
 }
 
@@ -151,16 +165,14 @@ TYPED_TEST(Backends, SummedGradients) {
 }
 
 TYPED_TEST(Backends, PairOps) {
-  for (const auto& [tensor_cores_from, per_row_side] :
-       {std::pair(999, 0), {80, 0}, {80, kMaxPerRowSide}}) {
+  for (const int tensor_cores_from : {999, 80}) {
     tune_gpu({.tensor_cores_from = tensor_cores_from,
               .panel_entries = 128 * 128,
               .panel_rows = 128,
-              .target_blocks = 2,
-              .per_row_max_side = per_row_side});
+              .target_blocks = 2});
     compare_pair_ops<TypeParam>(1, 2, 3, 2);
     compare_pair_ops<TypeParam>(3, 5, 5, 37);
-    compare_pair_ops<TypeParam>(2, 131, per_row_side > 0 ? 7 : 127, 17);
+    compare_pair_ops<TypeParam>(2, 131, 127, 17);
     compare_pair_ops<TypeParam>(2, 19, 53, 32);  // read where they lie
     compare_pair_ops<TypeParam>(1, 4, 3, 1030);
     compare_pair_ops<TypeParam>(1, 2, 11, 70);

@@ -13,13 +13,7 @@ LEVELS = _C.cpu_levels()
 BEST_LEVEL = next(iter(LEVELS.values()))
 
 # With these, small problems go the way that large ones do.
-PANELS = {
-    "panel_entries": 256 * 128,
-    "panel_rows": 136,
-    "target_blocks": 2,
-    "per_row_max_work": 0,
-    "chord_max_columns": 0,
-}
+PANELS = {"panel_entries": 256 * 128, "panel_rows": 136, "target_blocks": 2}
 # "gemm" is the path of a GPU older than sm_80.
 TUNINGS = {"panels": PANELS, "gemm": {**PANELS, "tensor_cores_from": 999}}
 

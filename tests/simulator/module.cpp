@@ -43,6 +43,7 @@ K kernels() {
           on_device<Table, &K::info_nce>,
           on_device<Table, &K::info_nce_backward>,
           on_device<Table, &K::info_nce_reduced>,
+          on_device<Table, &K::sigmoid_loss>,
           on_device<Table, &K::rollout_step>};
 }
 

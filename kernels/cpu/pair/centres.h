@@ -1,8 +1,10 @@
-// The centres and keys of math/pair/polar.h on the CPU.
+// The centres of drivers/pair/centres.h, and the rows' keys, on the CPU.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cpu/parallel.h"
-#include "kernels/drivers/pair/side.h"
+#include "kernels/drivers/pair/centres.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -32,31 +34,36 @@ inline constexpr int64_t kAlwaysCentred = 256;
 template <class T>
 class Centres {
   using F64 = Vec<double>;
+  using F32 = Vec<float>;
 
  public:
   Centres(Context& context, const PairProblem<T>& problem) : dim_(problem.dim) {
     if (!worth_centring(problem)) return;
-    data_ = allocate<double>(context, problem.batch * dim_);
-    run_ranges(context, problem.batch, 1, 2 * kCentreSample * dim_, [&](Range range) {
-      for (int64_t batch = range.begin; batch < range.end; ++batch) find(problem, batch);
+    table_ = {context, problem.batch, dim_};
+    float* const signs = allocate<float>(context, dim_);
+    for (int64_t k = 0; k < dim_; ++k) signs[k] = sketch_sign(k);
+    run_ranges(context, problem.batch, 1, 3 * kCentreSample * dim_, [&](Range range) {
+      for (int64_t batch = range.begin; batch < range.end; ++batch) find(problem, batch, signs);
     });
-    used_ = min(problem.n, problem.m) >= kAlwaysCentred;
-    for (int64_t batch = 0; !used_ && batch < problem.batch; ++batch)
-      used_ = sum_lanes(dot_f64(at(batch), at(batch), dim_)) > kBunched;
-    if (!used_) return;
-    key_weights_ = allocate<double>(context, dim_);
-    for (int64_t k = 0; k < dim_; ++k) key_weights_[k] = key_weight(k);
+    bool used = min(problem.n, problem.m) >= kAlwaysCentred;
+    for (int64_t batch = 0; batch < problem.batch; ++batch) {
+      const double* mean = table_.at(batch, 0);
+      used |= table_.count(batch) > 1 || sum_lanes(dot_f64(mean, mean, dim_)) > kBunched;
+      most_ = max(most_, table_.count(batch));
+    }
+    if (!used) most_ = 0;
+    for (int64_t k = 0; used && k < dim_; ++k) table_.key_weights[k] = key_weight(k);
   }
 
-  // Rows that are not centred have no keys either.
-  bool used() const { return used_; }
-  const double* at(int64_t batch) const { return data_ + batch * dim_; }
+  // In any batch entry. Rows that are not centred have no keys either.
+  int most() const { return most_; }
+  int count(int64_t batch) const { return most_ > 0 ? table_.count(batch) : 0; }
+  const double* at(int64_t batch, int centre) const { return table_.at(batch, centre); }
 
-  F64 key_terms(const T* row) const { return dot_f64(row, key_weights_, dim_); }
+  F64 key_terms(const T* row) const { return dot_f64(row, table_.key_weights, dim_); }
 
   // Writes z, and returns the terms of its squared norm.
-  F64 subtract(const T* row, double norm, int64_t batch, T* z) const {
-    const double* centre = at(batch);
+  F64 subtract(const T* row, double norm, const double* centre, T* z) const {
     F64 squares[2] = {};
     Vec<T>(0).store(z + (dim_ - 1) / Vec<T>::kLanes * Vec<T>::kLanes);
     for_each_vector<F64>(dim_, [&](int64_t at, auto... lanes) {
@@ -68,33 +75,110 @@ class Centres {
     return squares[0] + squares[1];
   }
 
+  // Gives a row its nearest centre, and returns that. `z` is overwritten.
+  int assign(const T* row, double norm, int64_t batch, T* z, const Memberships<T>& memberships,
+             int64_t row_id) const {
+    double squares[kMaxCentres];
+    for (int k = 0; k < count(batch); ++k)
+      squares[k] = sum_lanes(subtract(row, norm, at(batch, k), z));
+    const auto own = static_cast<int>(std::min_element(squares, squares + count(batch)) - squares);
+    if (on_centre<T>(norm, squares[own])) squares[own] = 0;
+    memberships.centre[row_id] = T(own);
+    for (int k = 0; k < count(batch); ++k)
+      memberships.half(row_id, k) =
+          T(cross_half(norm, squares[k], table_.separation(batch, own, k)));
+    return own;
+  }
+
  private:
-  // A centre's squared norm is the mean cosine between two rows.
+  // The first centre's squared norm is the mean cosine between two rows.
   static constexpr double kBunched = 0.4;
 
-  void find(const PairProblem<T>& problem, int64_t batch) const {
-    double* centre = data_ + batch * dim_;
-    std::memset(centre, 0, dim_ * sizeof(double));
-    const int64_t sample = min(kCentreSample, problem.m);
-    double used = 0;
-    for (int64_t k = 0; k < sample; ++k) {
-      const T* row = row_at(problem.y, batch, k * problem.m / sample);
-      const double squared_norm = sum_lanes(dot_f64(row, row, dim_));
-      if (!usable_row<T>(squared_norm) || squared_norm == 0) continue;
-      const double inverse = 1 / sqrt(squared_norm);
-      for_each_vector<F64>(dim_, [&](int64_t at, auto... lanes) {
-        fma(F64::load(row + at, lanes...), inverse, F64::load(centre + at, lanes...))
-            .store(centre + at, lanes...);
-      });
-      ++used;
+  struct Sample {
+    const T* rows[kCentreSample];
+    double inverse_norms[kCentreSample];
+    SampleSet usable = 0;
+  };
+
+  void find(const PairProblem<T>& problem, int64_t batch, const float* signs) const {
+    Sample sample;
+    const int size = static_cast<int>(min(kCentreSample, problem.m));
+    for (int k = 0; k < size; ++k) {
+      const T* row = sample.rows[k] = row_at(problem.y, batch, sample_row(k, size, problem.m));
+      const double norm = row_norm<T>(sum_lanes(dot_f64(row, row, dim_)));
+      sample.inverse_norms[k] = 1 / norm;
+      sample.usable |= SampleSet{norm > 0} << k;
     }
-    for (int64_t k = 0; used > 0 && k < dim_; ++k) centre[k] /= used;
+    write_mean(sample, sample.usable, table_.at(batch, 0));
+
+    SampleSet neighbours[kCentreSample];
+    int cluster_sizes[kCentreSample];
+    find_neighbours(sample, table_.at(batch, 0), signs, neighbours);
+    for (int k = 0; k < kCentreSample; ++k) cluster_sizes[k] = cluster_size(k, neighbours[k]);
+    int count = 1;
+    for (int k = 0; k < kCentreSample; ++k) {
+      const int centre = centre_from(k, cluster_sizes);
+      if (centre > 0) write_mean(sample, neighbours[k], table_.at(batch, centre));
+      count += centre > 0;
+    }
+    table_.counts[batch] = count;
+
+    for (int pair = 0; pair < count * count; ++pair) {
+      F64 squares = 0;
+      for_each_vector<F64>(dim_, [&](int64_t k, auto... lanes) {
+        const F64 apart = F64::load(at(batch, pair / count) + k, lanes...) -
+                          F64::load(at(batch, pair % count) + k, lanes...);
+        squares = fma(apart, apart, squares);
+      });
+      table_.separation(batch, pair / count, pair % count) = sum_lanes(squares);
+    }
+  }
+
+  void write_mean(const Sample& sample, SampleSet members, double* mean) const {
+    std::memset(mean, 0, dim_ * sizeof(double));
+    for (SampleSet left = members; left != 0; left &= left - 1) {
+      const int k = std::countr_zero(left);
+      const F64 weight = sample.inverse_norms[k] / std::popcount(members);
+      for_each_vector<F64>(dim_, [&](int64_t at, auto... lanes) {
+        fma(F64::load(sample.rows[k] + at, lanes...), weight, F64::load(mean + at, lanes...))
+            .store(mean + at, lanes...);
+      });
+    }
+  }
+
+  void find_neighbours(const Sample& sample, const double* mean, const float* signs,
+                       SampleSet* neighbours) const {
+    float sketches[kSketchSize][kCentreSample] = {};
+    float squares[kCentreSample] = {};
+    for (SampleSet left = sample.usable; left != 0; left &= left - 1) {
+      const int k = std::countr_zero(left);
+      double sums[kSketchSize] = {};
+      for_each_vector<F64>(dim_, [&](int64_t at, auto... lanes) {
+        const F64 element = fma(F64::load(sample.rows[k] + at, lanes...), sample.inverse_norms[k],
+                                -F64::load(mean + at, lanes...));
+        double* const sum = sums + at % kSketchSize;
+        fma(element, F64::load(signs + at, lanes...), F64::load(sum)).store(sum);
+      });
+      for (int at = 0; at < kSketchSize; ++at) {
+        sketches[at][k] = static_cast<float>(sums[at]);
+        squares[k] += sketches[at][k] * sketches[at][k];
+      }
+    }
+    for (int k = 0; k < kCentreSample; ++k) {
+      neighbours[k] = 0;
+      for (int first = 0; first < kCentreSample; first += F32::kLanes) {
+        F32 product = 0;
+        for (const float* entries : sketches)
+          product = fma(F32::load(entries + first), entries[k], product);
+        const auto near = are_neighbours(product, F32::load(squares + first) + squares[k]);
+        neighbours[k] |= SampleSet{lane_bits(near)} << first;
+      }
+    }
   }
 
   int64_t dim_;
-  bool used_ = false;
-  double* data_ = nullptr;
-  double* key_weights_ = nullptr;
+  int most_ = 0;
+  CentreTable table_;
 };
 
 }  // namespace lf::inline LF_TARGET

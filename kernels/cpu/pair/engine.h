@@ -3,7 +3,6 @@
 
 #include "kernels/cpu/pair/backward.h"
 #include "kernels/cpu/pair/forward.h"
-#include "kernels/cpu/simd/lanes.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -11,6 +10,16 @@ namespace lf::inline LF_TARGET {
 inline int64_t pair_work(int64_t n, int64_t m, int64_t dim) {
   return max(n * m, 16 * max(n, m)) * (dim + 64) / 8;
 }
+
+// The one worker that has all splits of its rows.
+struct Alone {
+  static constexpr int first = 0;
+  static constexpr int step = 1;
+
+  static auto sum(const auto& value) { return value; }
+  static auto min(const auto& value) { return value; }
+  static bool leads() { return true; }
+};
 
 template <class T>
 class PairEngine {
@@ -38,25 +47,26 @@ class PairEngine {
   }
 
   template <class F>
-  void each(int64_t first, int64_t count, const F& body) {
-    run_ranges(context_, count, 1, 256, [&](Range range) {
-      for (int64_t index = range.begin; index < range.end; ++index) body(first + index);
+  void each(int64_t count, const F& body) {
+    run_ranges(context_, count, 1, 256, [body](Range range) {
+      for (int64_t index = range.begin; index < range.end; ++index) body(index);
     });
   }
 
-  template <class Epilogue>
-  void each_row(int64_t first, int64_t count, const Epilogue& epilogue) {
+  template <class F>
+  void each_row(int64_t first, int64_t count, int64_t /*splits*/, const F& body) {
     run_ranges(context_, count, Vec<T>::kLanes, 32, [&](Range range) {
       [[maybe_unused]] const FlushDenormals flush;
       for (int64_t row_id = range.begin; row_id < range.end; row_id += Vec<T>::kLanes)
-        epilogue(Lanes<T, false>{first + row_id,
-                                 static_cast<int>(min(Vec<T>::kLanes, range.end - row_id))});
+        body(Lanes<T, false>{first + row_id,
+                             static_cast<int>(min(Vec<T>::kLanes, range.end - row_id))},
+             Alone{});
     });
   }
 
   template <class Term, class Finish>
   void total(int64_t count, const Term& term, const Finish& finish) {
-    Totals sums;
+    decltype(term(0)) sums{};
     for (int64_t index = 0; index < count; ++index) sums = sums + term(index);
     finish(sums);
   }
@@ -67,12 +77,11 @@ class PairEngine {
     if (!tiles_) tiles_ = allocate<T>(context_, threads_ * tile_size);
     run_tasks(context_, threads_, [&](int64_t thread) {
       [[maybe_unused]] const FlushDenormals flush;
-      Tile<T> tile{operands_, Curvature<T>(operands_.curv), threshold_,
-                   tiles_ + thread * tile_size};
+      EpilogueTile<T> tile(operands_, threshold_, tiles_ + thread * tile_size);
       const Range own = part_of(tasks(), 1, threads_, thread);
       for (tile.task = own.begin; tile.task < own.end; ++tile.task) walk_block(tile, epilogue);
     });
-    has_products_ = products_ != nullptr;
+    has_gaps_ = kept_gaps_ != nullptr;
   }
 
   template <class Weights, class Ready>
@@ -83,7 +92,7 @@ class PairEngine {
     const GradCurvSums grad_curv_sums{zeros<double>(tasks()), tasks()};
     for (strip_.begin = 0; strip_.begin < problem_.n; strip_.begin = strip_.end) {
       strip_.end = min(problem_.n, strip_.begin + strip_height_);
-      has_products_ = false;
+      has_gaps_ = false;
       ready(strip_.begin, problem_.batch * (strip_.end - strip_.begin));
       if (grads.curv) {
         run_tiles(BackwardEpilogue<T, Weights, true>{weights, x, y, grad_curv_sums.data});
@@ -121,7 +130,7 @@ class PairEngine {
     }
   }
 
-  // Products wait between two passes in a buffer of fixed size, which saves one GEMM in four.
+  // Gaps wait between two passes in a buffer of fixed size, which saves one GEMM in four.
   void plan_reuse(Reuse reuse) {
     constexpr int64_t kBufferBytes = int64_t{16} << 20;
     // Below these, the copies, or streaming y for every strip, cost more than the GEMM.
@@ -133,19 +142,21 @@ class PairEngine {
     if (reuse == Reuse::kNone || problem_.dim < kMinDim || (fitting < problem_.n && !by_strips))
       return;
     if (fitting < problem_.n) strip_height_ = fitting / step * step;
-    products_ = allocate<T>(context_, strip_height_ * operands_.y.total_rows);
+    kept_gaps_ = allocate<T>(context_, strip_height_ * operands_.y.total_rows);
   }
 
-  void load_products(const Tile<T>& tile) const {
-    if (!has_products_) tile.multiply_operands();
-    if (!products_) return;
+  template <class Measure>
+  void fill(Tile<T>& tile) const {
+    if (!has_gaps_) tile.template form<Measure>();
+    if (!kept_gaps_) return;
     // Tiles lie one after another, so each is one stream to the prefetcher.
     const int64_t width = round_up(tile.columns, Vec<T>::kLanes);
-    T* kept = products_ + (tile.x_id(0) - strip_.begin) * operands_.y.pitch +
+    T* kept = kept_gaps_ + (tile.x_id(0) - strip_.begin) * operands_.y.pitch +
               tile.first_column * tile.rows;
     for (int64_t i = 0; i < tile.rows; ++i, kept += width) {
-      std::memcpy(has_products_ ? tile.row(i) : kept, has_products_ ? kept : tile.row(i),
+      std::memcpy(has_gaps_ ? tile.row(i) : kept, has_gaps_ ? kept : tile.row(i),
                   width * sizeof(T));
+      if (has_gaps_) tile.mark_cancelled(i);
     }
   }
 
@@ -156,17 +167,18 @@ class PairEngine {
     const int64_t count = splits * side.total_rows;
     const int64_t width = problem_.dim + time_column;
     T* sums = zeros<T>(2 * count);
-    const SplitSums<T> split_sums{sums, sums + count, splits};
-    if (splits == 1 && problem_.dim >= Vec<T>::kLanes) {
+    const SplitSums<T> angular{sums, splits, side.total_rows};
+    const SplitSums<T> radial{sums + count, splits, side.total_rows};
+    if (splits == 1 && problem_.dim >= Vec<T>::kLanes && !operands_.clustered()) {
       clear(out, problem_.batch * side.count * width);
-      return {split_sums, out + time_column, side.count * width, width};
+      return {angular, radial, out + time_column, side.count * width, width};
     }
-    return {split_sums, zeros<T>(count * operands_.stride), side.pitch * operands_.stride,
+    return {angular, radial, zeros<T>(count * operands_.stride), side.pitch * operands_.stride,
             operands_.stride};
   }
 
   template <class Epilogue>
-  void walk_block(Tile<T>& tile, const Epilogue& epilogue) const {
+  void walk_block(EpilogueTile<T>& tile, const Epilogue& epilogue) const {
     tile.row_split = tile.task % row_splits;
     tile.column_split = tile.task / row_splits % column_splits;
     tile.batch = tile.task / (row_splits * column_splits);
@@ -180,8 +192,8 @@ class PairEngine {
            tile.first_column += tile.columns) {
         tile.columns = min(Tile<T>::kWidth, columns.end - tile.first_column);
         context_.check_interrupt();
-        load_products(tile);
-        finish_tile(tile, epilogue);
+        fill<typename Epilogue::Measure>(tile);
+        epilogue(tile);
       }
     }
   }
@@ -194,8 +206,8 @@ class PairEngine {
   int64_t strip_height_;
   const PairOperands<T> operands_;
   T* tiles_ = nullptr;
-  T* products_ = nullptr;
-  bool has_products_ = false;
+  T* kept_gaps_ = nullptr;
+  bool has_gaps_ = false;
 };
 
 }  // namespace lf::inline LF_TARGET

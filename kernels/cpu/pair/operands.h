@@ -5,14 +5,16 @@
 #include <atomic>
 
 #include "kernels/cpu/pair/centres.h"
+#include "kernels/drivers/pair/side.h"
 
 namespace lf::inline LF_TARGET {
 
 // Where one side's gradient gathers.
 template <class T>
 struct GradAccumulator {
-  SplitSums<T> sums;
-  T* products = nullptr;  // Σ g·z_other (see RowGradient), for each split
+  SplitSums<T> angular;  // see RowGradient
+  SplitSums<T> radial;
+  T* products = nullptr;  // Σ g·z, for each split
   int64_t batch_stride = 0;
   int64_t row_stride = 0;
 
@@ -23,7 +25,8 @@ struct GradAccumulator {
 };
 
 // One side is packed for the matrix product. Without centring that is the shorter, and the other is
-// read where it lies.
+// read where it lies. With several centres, a copy of z goes on with a column for each, and has ρ
+// in its own: the backward products then also give Σ g·ρ for each centre.
 template <class T>
 class PairOperands {
   using V = Vec<T>;
@@ -32,23 +35,28 @@ class PairOperands {
 
  public:
   const int64_t dim;
+  const Centres<T> centres;
+  const int64_t product_width;  // of the backward products
   // Of copies: an odd number of cache lines once rows are long, to spread them over the cache.
   const int64_t stride;
   const T curv;
   const Side<T> x;
   const Side<T> y;
-  const Centres<T> centres;
   const bool packs_x;
+  Memberships<T> x_memberships;
+  Memberships<T> y_memberships;
   Strided<T> x_z;
   Strided<T> y_z;
 
   PairOperands(Context& context, const PairProblem<T>& problem, bool backward)
       : dim(problem.dim),
-        stride(dim <= 64 ? round_up(dim, kLanes) : (ceil_div(dim, kCacheLine) | 1) * kCacheLine),
+        centres(context, problem),
+        product_width(clustered() ? centre_column() + round_up(centres.most(), kLanes) : dim),
+        stride(product_width <= 64 ? round_up(product_width, kLanes)
+                                   : (ceil_div(product_width, kCacheLine) | 1) * kCacheLine),
         curv(positive_value(problem.curv)),
         x(context, problem.x, problem.batch, problem.n, problem.n),
         y(context, problem.y, problem.batch, problem.m, round_up(problem.m, kLanes)),
-        centres(context, problem),
         packs_x(!centred() && problem.n < problem.m && dim > kLanes),
         x_z(problem.x),
         y_z(problem.y),
@@ -58,12 +66,22 @@ class PairOperands {
         packed_(allocate<T>(context, batch_ * packed_pitch_ * dim)),
         zeros_(allocate<T>(context, stride)) {
     std::memset(zeros_, 0, stride * sizeof(T));
+    if (clustered()) {
+      x_memberships = {context, x.total_rows, true};
+      y_memberships = {context, y.total_rows, false};
+      // Tiles read whole vectors.
+      std::fill_n(x_memberships.halves, kMaxCentres * x.total_rows, 0);
+      std::fill_n(y_memberships.halves, kMaxCentres * y.total_rows, 0);
+      std::fill_n(y_memberships.centre, y.total_rows, 0);
+    }
     // The backward products read whole vectors, and need zeros for an unusable row.
     const bool copies = centred() || (backward && dim < kLanes);
     if (!prepare_all(copies, backward) && !copies && backward) prepare_all(true, true);
   }
 
-  bool centred() const { return centres.used(); }
+  bool centred() const { return centres.most() > 0; }
+  bool clustered() const { return centres.most() > 1; }
+  int64_t centre_column() const { return round_up(dim, kLanes); }
   // Tiles start at multiples of this.
   int64_t row_step() const { return packs_x ? kLanes : 1; }
   // (rows / lanes, dim, lanes)
@@ -73,35 +91,42 @@ class PairOperands {
 
   void write_gradient(const Side<T>& side, const GradAccumulator<T>& accumulator, T* out,
                       int time_column) const {
-    const int64_t splits = accumulator.sums.splits;
+    const int64_t splits = accumulator.radial.splits;
     run_ranges(context_, batch_ * side.count, 1, (1 + splits) * dim + 100, [&](Range range) {
       for (int64_t index = range.begin; index < range.end; ++index) {
         const int64_t batch = index / side.count;
         const int64_t row = index % side.count;
-        const RowGradient gradient =
-            accumulator.sums.gradient(side, batch * side.pitch + row, curv);
+        const int64_t row_id = batch * side.pitch + row;
+        const T* products = accumulator.at(side, 0, batch, row);
+        const int64_t split_stride = side.total_rows * accumulator.row_stride;
+        const int count = centres.count(batch);
+        double by_centre[kMaxCentres];
+        double angular = by_centre[0] = clustered() ? 0 : accumulator.angular.sum(row_id);
+        for (int k = 0; clustered() && k < count; ++k) {
+          by_centre[k] = 0;
+          for (int64_t split = 0; split < splits; ++split)
+            by_centre[k] += products[split * split_stride + centre_column() + k];
+          angular += by_centre[k];
+        }
+        const RowGradient gradient(side.norm[row_id], curv, angular,
+                                   accumulator.radial.sum(row_id));
         const T* source = row_at(side.source, batch, row);
         T* to = out + index * (dim + time_column) + time_column;
         if (time_column > 0) to[-1] = 0;
-        const T* products = accumulator.at(side, 0, batch, row);
-        const int64_t split_stride = side.total_rows * accumulator.row_stride;
-        const auto write = [&]<class N>(N, const auto& centre_at) {
-          for_each_vector<N>(dim, [=](int64_t at, auto... lanes) {
-            N product = N::load(products + at, lanes...);
+        const auto write = [&]<class N>(N) {
+          for_each_vector<N>(dim, [&](int64_t at, auto... lanes) {
+            N others = N::load(products + at, lanes...);
             for (int64_t split = 1; split < splits; ++split)
-              product = product + N::load(products + split * split_stride + at);
-            gradient.element(N::load(source + at, lanes...), centre_at(at, lanes...), product)
-                .store(to + at, lanes...);
+              others = others + N::load(products + split * split_stride + at);
+            if constexpr (!kSingle<N>) {
+              for (int k = 0; k < count; ++k)
+                others = fma(N::load(centres.at(batch, k) + at, lanes...), by_centre[k], others);
+            }
+            gradient.element(N::load(source + at, lanes...), others).store(to + at, lanes...);
           });
         };
-        // Only taking the centre back out needs double.
-        if (centred()) {
-          write(F64{}, [centre = centres.at(batch)](int64_t at, auto... lanes) {
-            return F64::load(centre + at, lanes...);
-          });
-        } else {
-          write(V{}, [](auto...) { return V(0); });
-        }
+        // Only taking the centres back out needs double.
+        centred() ? write(F64{}) : write(V{});
       }
     });
   }
@@ -168,7 +193,12 @@ class PairOperands {
       if (centred()) {
         key = sum_of([&](int, const T* row) { return centres.key_terms(row); });
         squared_z = sum_of([&](int k, const T* row) {
-          return centres.subtract(row, norm[k], batch, room + (lead + k) * stride);
+          return centre(side, batch, first + lead + k, row, norm[k], room + (lead + k) * stride);
+        });
+        squared_z = F64::from_lanes([&](int k) {
+          if (k >= real || !on_centre<T>(norm[k], squared_z[k])) return squared_z[k];
+          std::memset(room + (lead + k) * stride, 0, dim * sizeof(T));
+          return 0.0;
         });
       }
       for (int k = 0; room && k < real; ++k) {
@@ -184,6 +214,19 @@ class PairOperands {
     }
     if ((&side == &x) == packs_x) pack(z, packed_at(batch, first));
     return all_usable;
+  }
+
+  // Writes a row's z, and returns the terms of its squared norm.
+  F64 centre(const Side<T>& side, int64_t batch, int64_t index, const T* row, double norm,
+             T* z) const {
+    int own = 0;
+    if (clustered()) {
+      own = centres.assign(row, norm, batch, z, &side == &x ? x_memberships : y_memberships,
+                           batch * side.pitch + index);
+      std::fill(z + centre_column(), z + product_width, 0);
+      z[centre_column() + own] = T(norm);
+    }
+    return centres.subtract(row, norm, centres.at(batch, own), z);
   }
 
   [[gnu::flatten]] void pack(const T* const* z, T* packed) const {

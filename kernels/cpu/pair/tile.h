@@ -1,14 +1,12 @@
-// One tile of the pair engine on the CPU: its products, and their conversion row by row.
-//
-// Each conversion is a short loop of its own over a row in L1. One fused loop would have a chain
-// of dependent operations too long for the processor to overlap its iterations.
+// One tile of the pair engine on the CPU: from its products to its values, recomputed where they
+// have cancelled.
 #pragma once
 
 #include "kernels/cpu/pair/gemm.h"
 #include "kernels/cpu/pair/operands.h"
 #include "kernels/cpu/simd/lanes.h"
 #include "kernels/cpu/simd/vec_math.h"
-#include "kernels/math/pair/angle.h"
+#include "kernels/drivers/pair/engine.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -34,9 +32,16 @@ struct Tile {
   int64_t rows = 0;
   int64_t first_column = 0;
   int64_t columns = 0;
-  // Lane bits, for the row last converted.
-  unsigned recomputed[kVectors] = {};
-  unsigned flipped[kVectors] = {};  // of those recomputed, the angles whose chords turn y round
+  // Lane bits. Only Angles flip.
+  std::uint16_t recomputed[kHeight][kVectors];
+  std::uint16_t flipped[kHeight][kVectors];
+  bool any_recomputed[kHeight];
+
+  Tile(const PairOperands<T>& operands, T threshold, T* values)
+      : operands(operands),
+        curv(operands.curv),
+        threshold(threshold + (operands.clustered() ? kCrossThreshold<T> : 0)),
+        values(values) {}
 
   T* row(int64_t i) const { return values + i * kStride; }
   int64_t x_id(int64_t i) const { return batch * operands.x.pitch + first_row + i; }
@@ -59,65 +64,48 @@ struct Tile {
   const T* x_z(int64_t i) const { return row_at(operands.x_z, batch, first_row + i); }
   const T* y_z(int64_t j) const { return row_at(operands.y_z, batch, first_column + j); }
 
-  void multiply_operands() const {
-    if (operands.packs_x) return multiply_transposed();
-    const int64_t dim = operands.dim;
-    multiply<T>({x_z(0), operands.x_z.inner_stride, 1, operands.packed_at(batch, first_column),
-                 dim * kLanes, kLanes, values, kStride},
-                rows, ceil_div(columns, kLanes), dim, false);
-  }
-
-  // Products to gaps. Returns whether any entry had to be recomputed.
-  bool to_gaps(int64_t i) {
-    const Polar<V> x = x_polar(i);
-    const Columns y = y_polars();
-    const V share = threshold;
-    const int64_t count = columns;
-    T* const entries = row(i);
-    unsigned any = 0;
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const PairTerms<V> terms(x, y(j));
-      const V gap = terms.gap(V::load(entries + j));
-      gap.store(entries + j);
-      any |= recomputed[j / kLanes] = lane_bits(gap < share * terms.scale);
-    }
-    if (any) recompute_row(i);
-    return any != 0;
-  }
-
-  // From the products of row i at columns j on.
-  AngleTerms<V> angle_terms(int64_t i, int64_t j, const Polar<V>& x, const Polar<V>& y) {
-    const V scale = PairTerms<V>(x, y).scale;
-    AngleTerms<V> terms(x, y, scale - V::load(row(i) + j));
-    recomputed[j / kLanes] = lane_bits(terms.cancelled(scale, threshold)) & lanes_inside(j);
-    if (recomputed[j / kLanes] != 0) recompute_angles(i, j, terms);
-    flipped[j / kLanes] = recomputed[j / kLanes] & lane_bits(terms.flipped());
-    return terms;
-  }
-
-  // Gaps to distances, from and to rows of the tile's width.
-  void to_sinh_lengths(const T* gaps, T* out) const {
-    const Curvature<T> local = curv;
-    for (int64_t j = 0, count = columns; j < count; j += kLanes) {
-      local.sinh_length(V::load(gaps + j)).store(out + j);
+  template <class Measure>
+  [[gnu::flatten]] void form() {
+    multiply_operands();
+    for (int64_t i = 0; i < rows; ++i) {
+      if (operands.clustered()) {
+        convert_across_centres<Measure>(i);
+      } else {
+        convert<Measure>(i, [](const auto& x, const auto& y, int64_t, V product) {
+          return Measure::value(x, y, PairTerms<V>(x, y).scale - product);
+        });
+      }
+      if (any_recomputed[i]) recompute<Measure>(i);
     }
   }
-  template <class U>
-  void to_distances(const T* gaps, const T* sinh_lengths, U* out) const {
-    const Curvature<T> local = curv;
-    for_each_vector<V>(columns, [&](int64_t j, auto... lanes) {
-      store_rounded(local.distance(V::load(gaps + j), V::load(sinh_lengths + j)), out + j,
-                    lanes...);
-    });
+
+  // For a row of gaps that were formed before.
+  [[gnu::flatten]] void mark_cancelled(int64_t i) {
+    convert<Gaps>(i, [](const auto&, const auto&, int64_t, V gap) { return gap; });
+  }
+
+  // Returns a function from (accessor on some columns, value) to their Entry in row i.
+  template <class Keys>
+  auto entries(const Keys& keys, int64_t i) const {
+    const auto row_key = keys.row(batch, Broadcast<T>{first_row + i});
+    return [keys, row_key, x = x_polar(i), y = y_polars(), flips = flipped[i], batch = batch,
+            first = first_column](const auto& at, V value) {
+      const int64_t j = at.index - first;
+      return Entry{
+          value, x, y(j), lanes_of<T>(flips[j / kLanes]), at, row_key, keys.column(batch, at)};
+    };
   }
 
   template <class F>
-  void for_each_recomputed(const F& body) const {
+  void for_each_recomputed(int64_t i, const F& body) const {
     for (int64_t j = 0; j < columns; j += kLanes) {
-      for (unsigned bits = recomputed[j / kLanes]; bits != 0; bits &= bits - 1) {
+      for (unsigned bits = recomputed[i][j / kLanes] & lanes_inside(j); bits != 0; bits &= bits - 1)
         body(j + __builtin_ctz(bits));
-      }
     }
+  }
+  template <class Measure>
+  bool is_flipped(int64_t i, int64_t j) const {
+    return Measure::kFlips && (flipped[i][j / kLanes] >> j % kLanes & 1U) != 0;
   }
 
   using ExactV = Vec<Exact<T>>;
@@ -137,19 +125,23 @@ struct Tile {
     return chord;
   }
 
-  T exact_angular(int64_t i, int64_t j, bool flipped = false) const {
+ private:
+  T exact_angular(int64_t i, int64_t j, bool flipped) const {
     ExactV squares[2] = {};
     const auto chord = along_chord(i, j, flipped, [&](const auto&, ExactV element, auto...) {
       squares[0] = fma(element, element, std::exchange(squares[1], squares[0]));
     });
     return T(chord.angular(sum_lanes(squares[0] + squares[1])));
   }
-  T exact_gap(int64_t i, int64_t j) const {
-    const PairTerms<T> terms(operands.x.polar(x_id(i)), operands.y.polar(y_id(j)));
-    return terms.radial + exact_angular(i, j);
+
+  [[gnu::noinline]] void multiply_operands() const {
+    if (operands.packs_x) return multiply_transposed();
+    const int64_t dim = operands.dim;
+    multiply<T>({x_z(0), operands.x_z.inner_stride, 1, operands.packed_at(batch, first_column),
+                 dim * kLanes, kLanes, values, kStride},
+                rows, ceil_div(columns, kLanes), dim, false);
   }
 
- private:
   // With lanes along the rows of x, a piece at a time.
   void multiply_transposed() const {
     constexpr int64_t kPieceColumns = 240;
@@ -175,32 +167,61 @@ struct Tile {
     }
   }
 
-  [[gnu::noinline]] void recompute_angles(int64_t i, int64_t j, AngleTerms<V>& terms) const {
-    for (unsigned bits = recomputed[j / kLanes]; bits != 0; bits &= bits - 1) {
-      const int lane = __builtin_ctz(bits);
-      AngleTerms<T> one(operands.x.polar(x_id(i)), operands.y.polar(y_id(j + lane)),
-                        terms.apart[lane]);
-      one.recompute(exact_angular(i, j + lane, one.flipped()));
-      const auto here = V::iota() == V(lane);
-      terms.apart = where(here, one.apart, terms.apart);
-      terms.together = where(here, one.together, terms.together);
+  // Row i becomes value_of(x, y, j, what it holds), and is marked where that has cancelled.
+  template <class Measure, class F>
+  void convert(int64_t i, const F& value_of) {
+    const Polar<V> x = x_polar(i);
+    const Columns y_at = y_polars();
+    const V share = threshold;
+    T* const entries = row(i);
+    unsigned any = 0;
+    for (int64_t j = 0, count = columns; j < count; j += kLanes) {
+      const Polar<V> y = y_at(j);
+      const V value = value_of(x, y, j, V::load(entries + j));
+      value.store(entries + j);
+      any |= recomputed[i][j / kLanes] = lane_bits(Measure::cancelled(x, y, value, share));
+      if constexpr (Measure::kFlips) flipped[i][j / kLanes] = 0;
     }
+    any_recomputed[i] = any != 0;
   }
 
-  [[gnu::noinline]] void recompute_row(int64_t i) {
+  template <class Measure>
+  void convert_across_centres(int64_t i) {
+    constexpr int kTableVectors = kMaxCentres / kLanes;
+    const Memberships<T>& of_x = operands.x_memberships;
+    const Memberships<T>& of_y = operands.y_memberships;
+    V x_halves[kTableVectors];
+    for (int k = 0; k < kTableVectors; ++k) x_halves[k] = V::load(&of_x.half(x_id(i), k * kLanes));
+    const T* const y_halves = &of_y.half(y_id(0), static_cast<int>(of_x.centre[x_id(i)]));
+    const T* const y_centres = of_y.centre + y_id(0);
+    convert<Measure>(i, [&](const auto& x, const auto& y, int64_t j, V product) {
+      const auto centres =
+          __builtin_convertvector(V::load(y_centres + j).raw, typename Mask<T>::Raw);
+      const V scale =
+          pick<kTableVectors>(x_halves, centres) * y[kNorm] + x[kNorm] * V::load(y_halves + j);
+      return Measure::value(x, y, scale - product);
+    });
+  }
+
+  template <class Measure>
+  [[gnu::noinline]] void recompute(int64_t i) {
     const Polar<V> x = x_polar(i);
-    const Columns y = y_polars();
     T* const entries = row(i);
     for (int64_t j = 0; j < columns; j += kLanes) {
-      unsigned& bits = recomputed[j / kLanes];
+      std::uint16_t& bits = recomputed[i][j / kLanes];
       if (bits == 0) continue;
-      const Polar<V> others = y(j);
-      const V gap = V::load(entries + j);
-      const auto equal = same_row(x, others) & (gap < threshold * PairTerms<V>(x, others).scale);
-      where(equal, V(0), gap).store(entries + j);
-      bits &= ~lane_bits(equal) & lanes_inside(j);
+      const Polar<V> y = y_polars()(j);
+      const V value = V::load(entries + j);
+      if constexpr (Measure::kFlips)
+        flipped[i][j / kLanes] = bits & lane_bits(Measure::flips(x, y, value));
+      const auto equal = same_row(x, y) & lanes_of<T>(bits);
+      where(equal, V(0), value).store(entries + j);
+      bits &= ~lane_bits(equal);
     }
-    for_each_recomputed([&](int64_t j) { entries[j] = exact_gap(i, j); });
+    for_each_recomputed(i, [&](int64_t j) {
+      entries[j] = Measure::value(operands.x.polar(x_id(i)), operands.y.polar(y_id(j)),
+                                  exact_angular(i, j, is_flipped<Measure>(i, j)));
+    });
   }
 };
 

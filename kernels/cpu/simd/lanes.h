@@ -26,10 +26,47 @@ inline Vec<float> narrow_to_lower(Vec<double> value) {
 }
 #endif
 
+// A 64-bit id for each lane, in two halves.
+template <class P>
+struct LaneIds {
+  using Whole = typename Register<int64_t, Vec<P>::kLanes>::type;
+  using Half = typename Mask<P>::Raw;
+  Half low;
+  Half high;
+
+  static LaneIds all(int64_t id) {
+    using Integer = typename Mask<P>::Integer;
+    return {static_cast<Integer>(id) + Half{}, static_cast<Integer>(id >> 32) + Half{}};
+  }
+  static LaneIds load(const int64_t* from, int count) {
+    Whole ids{};
+    std::memcpy(&ids, from, count * sizeof(int64_t));
+    return {__builtin_convertvector(ids, Half), __builtin_convertvector(ids >> 32, Half)};
+  }
+  friend Mask<P> operator==(const LaneIds& a, const LaneIds& b) {
+    return {((a.low ^ b.low) | (a.high ^ b.high)) == 0};
+  }
+};
+
+// An accessor on one element, which it has in every lane.
+template <class P>
+struct Broadcast {
+  int64_t index;
+
+  Vec<P> load(const P* row) const { return row[index]; }
+  void store(Vec<P> value, P* row) const { row[index] = value[0]; }
+  template <class F>
+  Vec<P> map_index(const F& value) const {
+    return value(index);
+  }
+  LaneIds<P> id(const int64_t* row) const { return LaneIds<P>::all(row ? row[index] : index); }
+};
+
 // An accessor on the `count` elements from `index` on; on a whole register's worth if Full.
 template <class P, bool Full>
 struct Lanes {
   using V = Vec<P>;
+  static constexpr bool kHalves = kConvertsHalves;
   int64_t index;
   int count = V::kLanes;
 
@@ -68,8 +105,8 @@ struct Lanes {
 
   // A loop with much arithmetic to each load gets too little from the hardware's prefetcher.
   template <class T>
-  void prefetch(const T* row) const {
-    __builtin_prefetch(row + index + 2048 / sizeof(T));
+  void prefetch(const T* row, int64_t ahead = 2048 / sizeof(T)) const {
+    __builtin_prefetch(row + index + ahead);
   }
 
   // The points' components, in the order of memory.
@@ -92,7 +129,12 @@ struct Lanes {
   }
 
   bool has(int lane) const { return Full || lane < count; }
-  Mask<P> is(int64_t other) const { return V::iota() == V(other - index); }
+  // `index` is a multiple of the lanes here, so the low half does not carry.
+  LaneIds<P> id(const int64_t* row) const {
+    if (row) return LaneIds<P>::load(row + index, Full ? V::kLanes : count);
+    const LaneIds<P> first = LaneIds<P>::all(index);
+    return {first.low + lane_indices<P>(), first.high};
+  }
   V masked(V value, V filler) const {
     return Full ? value : where(V::iota() < count, value, filler);
   }

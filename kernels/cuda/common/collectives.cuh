@@ -5,7 +5,7 @@
 
 #include "kernels/api/indexing.h"
 #include "kernels/cuda/common/platform.cuh"
-#include "kernels/math/pair/softmin.h"
+#include "kernels/math/scalar/number.h"
 
 namespace lf::inline LF_TARGET {
 
@@ -38,29 +38,6 @@ __device__ T sum_across(T value, int width = kWarp) {
   return value;
 }
 
-// For states with the same `nearest`.
-template <class T>
-__device__ Softmin<T> sum_across(const Softmin<T>& own) {
-  return {own.nearest, sum_across(own.sum), sum_across(own.spread), sum_across(own.total)};
-}
-
-// Lane l gets the warp's sum of values[l·Count/32]. Each step halves what a lane holds, so this
-// takes about one shuffle for each value, and not five.
-template <class T, int Count>
-__device__ __forceinline__ T sum_each_across(T (&values)[Count]) {
-  LF_UNROLL
-  for (int kept = Count / 2; kept > 0; kept /= 2) {
-    const int step = kept * (kWarp / Count);
-    const bool upper = (lane_index() & step) != 0;
-    LF_UNROLL
-    for (int k = 0; k < kept; ++k) {
-      const T sent = upper ? values[k] : values[k + kept];
-      values[k] = (upper ? values[k + kept] : values[k]) + __shfl_xor_sync(kAllLanes, sent, step);
-    }
-  }
-  return sum_across(values[0], kWarp / Count);
-}
-
 template <class T>
 __device__ T from_lane(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
@@ -73,10 +50,10 @@ __device__ __forceinline__ void for_each_bit(unsigned bits, const F& body) {
 }
 
 template <class T>
-__device__ T min_across(T value) {
+__device__ T min_across(T value, int width = kWarp) {
   LF_UNROLL
   for (int step = kWarp / 2; step > 0; step /= 2) {
-    value = minimum(value, __shfl_xor_sync(kAllLanes, value, step));
+    if (step < width) value = minimum(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;
 }

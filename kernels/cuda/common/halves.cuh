@@ -67,4 +67,41 @@ __device__ inline void store_rounded(float value, Bfloat16* to) {
   *to = Bfloat16{__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 }
 
+// The bits of four elements, aligned to their whole size. Halves take the first two words.
+__device__ inline void fetch_quad(const float* from, float4& bits) {
+  bits = *reinterpret_cast<const float4*>(from);
+}
+__device__ inline void fetch_quad(const std::uint16_t* from, float4& bits) {
+  const float2 words = *reinterpret_cast<const float2*>(from);
+  bits.x = words.x;
+  bits.y = words.y;
+}
+
+template <class U>
+__device__ float4 widened_quad(float4 bits) {
+  if constexpr (std::is_same_v<U, float>) {
+    return bits;
+  } else {
+    const uint2 words{__float_as_uint(bits.x), __float_as_uint(bits.y)};
+    const auto low = [](unsigned word) { return widened(U{static_cast<std::uint16_t>(word)}); };
+    const auto high = [&](unsigned word) {
+      return std::is_same_v<U, Bfloat16> ? __uint_as_float(word & 0xFFFF0000U) : low(word >> 16);
+    };
+    return {low(words.x), high(words.x), low(words.y), high(words.y)};
+  }
+}
+
+__device__ inline void store_quad(float4 quad, float* to) { *reinterpret_cast<float4*>(to) = quad; }
+template <class U>
+__device__ void store_quad(float4 quad, U* to) {
+  const auto word = [](float low, float high) {
+    if constexpr (std::is_same_v<U, Bfloat16>) {
+      return __builtin_bit_cast(unsigned, __nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+    } else {
+      return __builtin_bit_cast(unsigned, __half2_raw(__floats2half2_rn(low, high)));
+    }
+  };
+  *reinterpret_cast<uint2*>(to) = {word(quad.x, quad.y), word(quad.z, quad.w)};
+}
+
 }  // namespace lf::inline LF_TARGET

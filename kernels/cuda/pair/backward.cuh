@@ -1,245 +1,143 @@
 // What the backward pass of the pair engine does with a tile on the GPU.
 #pragma once
 
-#include "kernels/cuda/pair/tile.cuh"
-#include "kernels/drivers/pair/epilogues.h"
+#include "kernels/cuda/pair/chord_grads.cuh"
+#include "kernels/cuda/pair/forward.cuh"
 
 namespace lf::inline LF_TARGET {
 
-// A bit for each entry of a panel, in words along its rows or along its columns.
-struct Marks {
-  unsigned* data = nullptr;  // (batches, rows, words)
-  int total_rows = 0;
-  int words = 0;
-
-  __device__ unsigned* of(int64_t batch, int row_id) const {
-    return data + (batch * total_rows + row_id) * words;
-  }
-};
-
-// A panel's gradients. Recomputed entries would cancel in the matrix products, so they are 0 there,
-// and are marked and kept in `recomputed`.
-template <class T>
-struct GradPanel {
-  T* entry_grads = nullptr;  // or `planes`, on the tensor-core path
-  HighLowPlanes planes{};
-  T* recomputed = nullptr;
-  bool* flipped = nullptr;  // beside `recomputed`, for angles: whether the chord turns y round
-  Marks rows{};
-  Marks columns{};
-};
-
 template <class T, class Weights>
 struct BackwardEpilogue {
+  using Measure = MeasureOf<Weights::kValue>;
   Weights weights;
   GradPanel<T> out;
-  SplitSums<T> x;
-  SplitSums<T> y;          // two splits for each row of blocks
+  SplitSums<T> x_radial;
+  SplitSums<T> y_radial;
   double* grad_curv_sums;  // one per block; null if curvature needs no gradient
-};
 
-template <class T, Products From, class Terms>
-__device__ __forceinline__ void keep_recomputed(const Tile<T, From>& tile, const GradPanel<T>& out,
-                                                const EntryBatch<T, Terms>& entries,
-                                                const EntryGrad<T> (&entry_grads)[kBatch]) {
-  const int row = tile.top + entries.i;
-  const int column = tile.left + entries.j;
-  unsigned own = 0;
-  LF_UNROLL
-  for (int k = 0; k < kBatch; ++k) {
-    const unsigned lanes = __ballot_sync(kAllLanes, entries.recomputed[k]);
-    if (lanes != 0 && lane_index() == 0) out.rows.of(blockIdx.z, row + k)[column / kWarp] = lanes;
-    if (!entries.recomputed[k]) continue;
-    own |= 1U << k;
-    const int64_t at = tile.in_panel(entries.i + k, entries.j);
-    out.recomputed[at] = entry_grads[k].angular;
-    if (out.flipped) out.flipped[at] = entries.terms[k].flipped();
-  }
-  if (own != 0) out.columns.of(blockIdx.z, column)[row / kWarp] |= own << row % kWarp;
-}
-
-// Sends grad_at(entries, k) of each entry to the panel and to the rows' sums.
-template <class Terms, bool NeedsGradCurv, class T, Products From, class Weights, class F>
-__device__ __forceinline__ void backward_tile(const Tile<T, From>& tile,
-                                              const BackwardEpilogue<T, Weights>& epilogue,
-                                              const F& grad_at) {
-  T column_angular = 0;
-  T column_radial = 0;
-  T grad_curv = 0;
-  auto at = static_cast<int>(tile.in_panel(tile.half() * tile.kHalfSide, tile.own()));
-  tile.template for_each_batch<Terms>([&](const EntryBatch<T, Terms>& entries) {
-    EntryGrad<T> entry_grads[kBatch];
-    T far[kBatch];
-    T row_sums[2 * kBatch];
-    LF_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
-      entry_grads[k] = grad_at(entries, k);
-      far[k] = entries.recomputed[k] ? T(0) : entry_grads[k].angular;
-      row_sums[2 * k] = far[k] * entries.y[kNorm];
-      row_sums[2 * k + 1] = entry_grads[k].radial_x;
-      column_angular = fma(far[k], entries.x[k][kNorm], column_angular);
-      column_radial += entry_grads[k].radial_y;
-      if constexpr (NeedsGradCurv) grad_curv += entry_grads[k].log_curv;
+  template <class Tile>
+  __device__ __forceinline__ void operator()(const Tile& tile) const {
+    if constexpr (requires { weights.mask(tile); }) weights.mask(tile);
+    // The terms of the curvature's gradient can cancel, so they get correctly rounded functions.
+    if (!grad_curv_sums && !std::is_same_v<typename Tile::Number, T>) {
+      run<typename Tile::Number>(tile);
+      return;
     }
-    if (entries.any_recomputed) keep_recomputed(tile, epilogue.out, entries, entry_grads);
-    if (!kSingle<T> || (From == Products::kPanel && epilogue.out.entry_grads)) {
+    const T grad_curv = run<T>(tile);
+    if (!grad_curv_sums) return;
+    const double total = sum_block<Tile::kThreads>(double{grad_curv});
+    const int64_t block = (int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    if (thread_index() == 0) grad_curv_sums[block] += total;
+  }
+
+ private:
+  // Sends each entry's gradient to the panel and to the rows' sums. Returns this thread's part of
+  // the curvature's.
+  template <class N, class Tile>
+  __device__ __forceinline__ T run(const Tile& tile) const {
+    using Own = typename Tile::Own;
+    const bool any_recomputed = __any_sync(kAllLanes, tile.recomputed != 0) != 0;
+    const int inside = tile.columns - tile.own_left();
+    const auto first = static_cast<int>(tile.in_panel(0, tile.own_left()));
+    Own column_radial{};
+    T grad_curv = 0;
+    tile.for_each_own_row(weights, [&](int i, const auto& entry_at) {
+      Own piece = tile.own(i);
+      Own angular;
       LF_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
-        if (entries.valid[k]) epilogue.out.entry_grads[at + k * tile.panel.stride] = far[k];
+      for (int k = 0; k < Tile::kColumns; ++k) {
+        const auto entry = entry_at(k, piece.values[k]);
+        const auto fast_sinh = tile.curv.sinh_length(entry.value);
+        const N weight = T(weights.weight(entry, tile.curv.expm1_dist(entry.value, fast_sinh)));
+        const N gap = piece.values[k];
+        const N sinh_length = std::is_same_v<N, T> ? tile.curv.sinh_length(gap) : N(T(fast_sinh));
+        const EntryGrad<N> grad = entry_grad<Weights::kValue>(
+            tile.curv, entry, sinh_length, tile.curv.distance(gap, sinh_length), weight);
+        angular.values[k] = T(grad.angular);
+        piece.values[k] = T(grad.radial_x);
+        column_radial.values[k] += T(grad.radial_y);
+        grad_curv += k < inside ? T(grad.log_curv) : 0;
       }
+      tile.own(i) = piece;
+      const int at = first + i * tile.panel.stride;
+      if (any_recomputed) take_recomputed(tile, i, at, angular);
+      if (inside > 0) write(tile, at, angular);
+    });
+    if (any_recomputed) mark_columns(tile);
+    add_radial_sums(tile, column_radial);
+    return grad_curv;
+  }
+
+  template <Products From, class Own>
+  __device__ void write(const Tile<T, From, Measure>& /*tile*/, int at, const Own& grads) const {
+    if constexpr (From == Products::kTensorCores) {
+      out.planes.set(at, grads.values);
     } else {
-      LF_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
-        epilogue.out.planes.set(at + k * tile.panel.stride, float(far[k]), entries.valid[k]);
-      }
+      *reinterpret_cast<Own*>(out.entry_grads + at) = grads;
     }
-    at += kBatch * tile.panel.stride;
-
-    // The warp leaves its part of each row's two sums where the row's products were.
-    const T sum = sum_each_across(row_sums);
-    const int which = lane_index() / (kWarp / (2 * kBatch));
-    __syncwarp();
-    if (lane_index() % (kWarp / (2 * kBatch)) == 0) {
-      tile.at(entries.i + which / 2, entries.j - lane_index() + which % 2) = sum;
-    }
-  });
-  __syncthreads();
-
-  const int own = tile.own();
-  if (epilogue.y.angular && own < tile.columns) {
-    const int64_t split = 2 * blockIdx.y + tile.half();
-    epilogue.y.add(split * tile.operands.y.side.total_rows + tile.y_id(own), column_angular,
-                   column_radial);
   }
-  if (epilogue.x.angular && thread_index() < tile.rows) {
-    T angular = 0;
-    T radial = 0;
-    for (int j = 0; j < tile.columns; j += kWarp) {
-      angular += tile.at(own, j);
-      radial += tile.at(own, j + 1);
-    }
-    epilogue.x.add(blockIdx.x * tile.operands.x.side.total_rows + tile.x_id(own), angular, radial);
-  }
-  if (!NeedsGradCurv || !epilogue.grad_curv_sums) return;
-  const double total = sum_block<Tile<T, From>::kThreads>(double{grad_curv});
-  const int64_t block = (int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  if (thread_index() == 0) epilogue.grad_curv_sums[block] += total;
-}
 
-template <class T, Products From, class Weights>
-__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
-                                            const BackwardEpilogue<T, Weights>& epilogue) {
-  const Curvature<T> curv = tile.curvature();
-  const auto& rows =
-      tile.per_row([&](int i) { return epilogue.weights.row(tile.batch, tile.row(i), curv); });
-  const Element<T> accessor{tile.column(min(tile.own(), tile.columns - 1))};
-  const auto column = epilogue.weights.column(tile.batch, accessor);
-  const auto grad_in = [&]<class N>(N /*type*/) {
-    return [&](const auto& entries, int k) {
-      const Fast<T> expm1_dist = curv.expm1_dist(Fast<T>(entries.terms[k].gap));
-      const Fast<T> weight = rows[entries.i + k].weight(accessor, column, expm1_dist);
-      const N gap = entries.terms[k].gap;
-      const N sinh_length = curv.sinh_length(gap);
-      const EntryGrad<N> found = distance_grad<Weights::kValue == PairValue::kDistance>(
-          curv, entries.x[k].template as<N>(), entries.y.template as<N>(), gap, sinh_length,
-          curv.distance(gap, sinh_length), N(where(entries.valid[k], T(weight), T(0))));
-      return EntryGrad<T>{T(found.angular), T(found.radial_x), T(found.radial_y),
-                          T(found.log_curv)};
-    };
-  };
-  // The terms of the curvature's gradient can cancel, so they get correctly rounded functions.
-  if (epilogue.grad_curv_sums) {
-    backward_tile<GapTerms<T>, true>(tile, epilogue, grad_in(T()));
-  } else {
-    backward_tile<GapTerms<T>, false>(tile, epilogue, grad_in(Fast<T>()));
-  }
-}
-
-template <class T, Products From>
-__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
-                                            const BackwardEpilogue<T, ScoreWeights<T>>& epilogue) {
-  const Curvature<T> curv = tile.curvature();
-  const Element<T> accessor{tile.column(tile.own())};
-  backward_tile<AngleTerms<T>, true>(tile, epilogue, [&](const auto& entries, int k) {
-    const auto row = epilogue.weights.row(tile.batch, tile.row(entries.i + k), curv);
-    return epilogue.weights.entry_grad(curv, entries.x[k], entries.y, entries.terms[k],
-                                       entries.recomputed[k] && entries.terms[k].flipped(),
-                                       entries.valid[k] ? row.weight(accessor, {}, T(0)) : T(0));
-  });
-}
-
-// The components that a lane of add_chord_grads holds at a time.
-inline constexpr int kChordItems = 8;
-
-// Adds the gradients of a panel's recomputed entries along their chords, and clears their marks. A
-// warp owns a row of x, or of y.
-template <class T>
-__global__ void __launch_bounds__(kBlock, 1)
-    add_chord_grads(PairOperands<T> operands, Panel<T> panel, GradPanel<T> entry_grads,
-                    T* x_products, T* y_products) {
-  const int64_t x_warps = x_products ? panel.batches * panel.rows : 0;
-  const int64_t y_warps = y_products ? panel.batches * panel.columns : 0;
-  const bool is_x = warp_in_grid() < x_warps;
-  const int64_t index = warp_in_grid() - (is_x ? 0 : x_warps);
-  if (!is_x && index >= y_warps) return;
-
-  const Side<T> own = is_x ? operands.x.side : operands.y.side;
-  const Side<T> other = is_x ? operands.y.side : operands.x.side;
-  const Marks marks = is_x ? entry_grads.rows : entry_grads.columns;
-  const int count = is_x ? panel.rows : panel.columns;
-  const int local_batch = static_cast<int>(index) / count;
-  const int row_id = static_cast<int>(index) % count;
-  const int64_t batch = panel.first_batch + local_batch;
-  const int64_t row = (is_x ? panel.first_row : panel.first_column) + row_id;
-  const int64_t first_partner = is_x ? panel.first_column : panel.first_row;
-  T* const products = (is_x ? x_products : y_products) + index * operands.stride;
-
-  // Each lane prepares the chord of one marked entry of a word, and the warp takes them in turn.
-  const auto add_word = [&](int word, unsigned bits, int first) {
-    const int partner = word * kWarp + lane_index();
-    const int64_t entry =
-        (int64_t{local_batch} * panel.rows + (is_x ? row_id : partner)) * panel.stride +
-        (is_x ? partner : row_id);
-    const T grad = (bits >> lane_index() & 1) != 0 ? entry_grads.recomputed[entry] : T(0);
-    const Chord<T> chord(grad != 0 ? other.norm[batch * other.count + first_partner + partner] : 1,
-                         own.norm[batch * own.count + row], positive_value(operands.curv),
-                         grad != 0 && entry_grads.flipped && entry_grads.flipped[entry]);
-    const auto read = [&](const T* from, T(&to)[kChordItems]) {
-      LF_UNROLL
-      for (int k = 0; k < kChordItems; ++k) {
-        to[k] = first + k * kWarp < operands.dim ? from[first + k * kWarp] : T(0);
-      }
-    };
-    T elements[kChordItems];
-    T sums[kChordItems];
-    read(row_at(own.source, batch, row), elements);
-    read(products, sums);
-    for_each_bit(__ballot_sync(kAllLanes, grad != 0), [&](int lane) {
-      T across[kChordItems];
-      read(row_at(other.source, batch, first_partner + word * kWarp + lane), across);
-      const T scale = from_lane(-grad * chord.y_slope(), lane);
-      const T high = from_lane(chord.high, lane);
-      const T low = from_lane(chord.low, lane);
-      LF_UNROLL
-      for (int k = 0; k < kChordItems; ++k) {
-        sums[k] = fma(scale, chord_element(high, low, across[k], elements[k]), sums[k]);
-      }
-    });
+  // Moves the recomputed entries of row i from `grads` to their own panel, and marks them.
+  template <class Tile>
+  __device__ __forceinline__ void take_recomputed(const Tile& tile, int i, int at,
+                                                  typename Tile::Own& grads) const {
+    constexpr int kColumns = Tile::kColumns;
+    const int shift = (i - tile.own_top()) * kColumns;
+    const unsigned bits = tile.recomputed >> shift & ((1U << kColumns) - 1);
+    if (!__any_sync(kAllLanes, bits != 0)) return;
     LF_UNROLL
-    for (int k = 0; k < kChordItems; ++k) {
-      if (first + k * kWarp < operands.dim) products[first + k * kWarp] = sums[k];
+    for (int k = 0; k < kColumns; ++k) {
+      if ((bits >> k & 1) == 0) continue;
+      out.recomputed[at + k] = grads.values[k];
+      if constexpr (Measure::kFlips) out.flipped[at + k] = (tile.flipped >> (shift + k) & 1) != 0;
+      grads.values[k] = 0;
     }
-  };
-  for (int first_word = 0; first_word < marks.words; first_word += kWarp) {
-    const int word = first_word + lane_index();
-    const unsigned bits = word < marks.words ? marks.of(local_batch, row_id)[word] : 0;
-    if (bits != 0) marks.of(local_batch, row_id)[word] = 0;
-    for_each_bit(__ballot_sync(kAllLanes, bits != 0), [&](int lane) {
-      for (int first = 0; first < operands.dim; first += kChordItems * kWarp) {
-        add_word(first_word + lane, from_lane(bits, lane), first + lane_index());
-      }
-    });
+    const unsigned column = tile.left + tile.own_left();
+    const unsigned word = sum_across(bits << column % kWarp, kWarp / kColumns);
+    if (word != 0 && column % kWarp == 0)
+      out.rows.of(blockIdx.z, tile.top + i)[column / kWarp] = word;
   }
-}
+
+  // A warp's rows are half of a word.
+  template <class Tile>
+  __device__ __forceinline__ void mark_columns(const Tile& tile) const {
+    static_assert(Tile::kWarpRows == 16);
+    LF_KEEP_LOOP
+    for (int k = 0; k < Tile::kColumns; ++k) {
+      unsigned bits = 0;
+      for (int r = 0; r < Tile::kWarpRows; ++r)
+        bits |= (tile.recomputed >> (r * Tile::kColumns + k) & 1) << r;
+      if (bits == 0) continue;
+      auto* const halves = reinterpret_cast<std::uint16_t*>(
+          out.columns.of(blockIdx.z, tile.left + tile.own_left() + k));
+      halves[(tile.top + tile.own_top()) / Tile::kWarpRows] = static_cast<std::uint16_t>(bits);
+    }
+  }
+
+  // The tile holds each entry's radial_x, and each thread the sums of its columns.
+  template <class Tile>
+  __device__ __forceinline__ void add_radial_sums(const Tile& tile,
+                                                  const typename Tile::Own& column_radial) const {
+    if (x_radial.data) {
+      tile.template for_each_line<true>(NoKeys{}, 0, [&](const auto& line) {
+        typename Tile::Number sum = 0;
+        line.for_each([&](const auto& radial, auto&&...) { sum = sum + radial; });
+        sum = line.sum(sum);
+        if (line.leads())
+          x_radial.at(line.split, tile.batch * tile.operands.x.side.count + line.at.index) +=
+              T(sum);
+      });
+    }
+    if (!y_radial.data) return;
+    __syncthreads();
+    tile.own(tile.own_top()) = column_radial;
+    __syncthreads();
+    if (thread_index() >= tile.columns) return;
+    T sum = 0;
+    LF_UNROLL
+    for (int i = 0; i < Tile::kSide; i += Tile::kWarpRows) sum += tile.at(i, thread_index());
+    y_radial.at(blockIdx.y, tile.y_id(thread_index())) += sum;
+  }
+};
 
 }  // namespace lf::inline LF_TARGET

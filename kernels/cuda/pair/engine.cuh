@@ -10,101 +10,71 @@ namespace lf::inline LF_TARGET {
 template <class T>
 class PairEngine : public EngineBase<T> {
   using Base = EngineBase<T>;
-  using Base::context_, Base::problem_, Base::tuning_, Base::path_, Base::operands_;
-  using Base::stride, Base::high_low_planes, Base::x_rows, Base::y_rows, Base::entries;
+  using Base::context_, Base::problem_, Base::from_, Base::stride_, Base::operands_;
+  using Base::on_tensor_cores, Base::high_low_planes;
 
  public:
-  static constexpr bool kFinalizesRows = true;
   int64_t row_splits = 1;
+  int64_t column_splits = 1;
 
-  PairEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options)
-      : Base(context, problem, options, product_path<T>(), worth_centring(problem)) {
-    plan(options);
-    Base::prepare(GivenRows{});
-    if (path_ == Path::kGemm || options.backward) blas_.emplace(context);
-  }
-
-  template <class U>
-  U* zeros(int64_t count) {
-    U* data = allocate<U>(context_, count);
-    check(
-        cudaMemsetAsync(data, 0, count * sizeof(U), static_cast<cudaStream_t>(context_.stream())));
-    return data;
+  template <class WriteX = GivenRows>
+  PairEngine(Context& context, const PairProblem<T>& problem, const PairOptions& options,
+             const WriteX& write_x = {})
+      : Base(context, problem, options, write_x) {
+    plan_panels(options);
+    plan_grid(options);
+    if (!on_tensor_cores() || options.backward) blas_.emplace(context);
   }
 
   template <class Epilogue>
   void run_tiles(const Epilogue& epilogue) {
-    const auto run = [&](Panel<T> panel) {
-      if (path_ == Path::kGemm) Base::multiply(*blas_, panel);
-      if (path_ == Path::kTensorCores && !keeps_products_) panel.products = nullptr;
-      Base::walk(Base::products(), forward_grid_, panel, epilogue);
-    };
-    strip_ ? run(*strip_) : for_each_panel(run);
-  }
-
-  template <class Finalize>
-  void run_tiles(const SoftminEpilogue<T>& epilogue, int64_t first, int64_t count,
-                 const Finalize& finalize) {
-    if (!split_states_.rows.data) {
-      const int64_t total_rows = operands_.x.side.total_rows;
-      const int64_t row_states = 2 * total_rows * forward_grid_.x;
-      const int64_t column_states =
-          epilogue.options.symmetric ? 2 * total_rows * forward_grid_.y : 0;
-      T* const states = zeros<T>(4 * (row_states + column_states));
-      split_states_ = {epilogue.options,
-                       {states, row_states},
-                       {states + 4 * row_states, column_states},
-                       nullptr};
-    }
-    run_tiles(split_states_);
-    launch(context_, finalize_softmaxes<T, Finalize>, blocks_for(count, kWarpsPerBlock), kBlock,
-           operands_, split_states_, epilogue, first, count, finalize);
+    if (strip_) return walk(*strip_, epilogue);
+    for_each_panel([&](const Panel<T>& panel) { walk(panel, epilogue); });
   }
 
   template <class Weights, class Ready>
   GradCurvSums backward(const Weights& weights, const PairGradients<T>& grads, const Ready& ready) {
-    if (!keeps_products_) ready(0, operands_.x.side.total_rows);
-    const Products from = keeps_products_ ? Products::kPanel : Base::products();
-    const dim3 grid = Base::grid_for(from, largest_);
-    const int64_t blocks = largest_.batches * grid.x * grid.y;
-    const int64_t x_sums = grads.x ? grid.x * operands_.x.side.total_rows : 0;
-    const int64_t y_sums = grads.y ? 2 * operands_.y.side.total_rows * grid.y : 0;
-    double* grad_curv_sums =
-        zeros<double>(blocks + (x_sums + y_sums) * 2 * sizeof(T) / sizeof(double));
-    T* sums = reinterpret_cast<T*>(grad_curv_sums + blocks);
+    if (!keeps_gaps_) ready(0, operands_.x.side.total_rows);
+    const int64_t blocks = largest_.batches * row_splits * column_splits;
+    const int64_t x_sums = grads.x ? row_splits * operands_.x.side.total_rows : 0;
+    const int64_t y_sums = grads.y ? column_splits * operands_.y.side.total_rows : 0;
+    // One memset clears all three, and the marks.
+    const int64_t bytes = (x_sums + y_sums) * sizeof(T) + marks_size() * sizeof(unsigned);
+    double* const grad_curv_sums = Base::template zeros<double>(blocks + ceil_div(bytes, 8));
+    T* const sums = reinterpret_cast<T*>(grad_curv_sums + blocks);
     BackwardEpilogue<T, Weights> epilogue{
-        weights, grad_panel(), {}, {}, grads.curv ? grad_curv_sums : nullptr};
-    if (std::is_same_v<Weights, ScoreWeights<T>>)
+        .weights = weights,
+        .out = grad_panel(reinterpret_cast<unsigned*>(sums + x_sums + y_sums)),
+        .x_radial = {grads.x ? sums : nullptr, row_splits, operands_.x.side.total_rows},
+        .y_radial = {grads.y ? sums + x_sums : nullptr, column_splits, operands_.y.side.total_rows},
+        .grad_curv_sums = grads.curv ? grad_curv_sums : nullptr};
+    if (MeasureOf<Weights::kValue>::kFlips)
       epilogue.out.flipped = allocate<bool>(context_, panel_size());
-    if (grads.x) epilogue.x = {sums, sums + x_sums, grid.x};
-    if (grads.y) epilogue.y = {sums + 2 * x_sums, sums + 2 * x_sums + y_sums, 2 * int64_t{grid.y}};
 
     // Rows of x finish with their strip of panels, and rows of y with their batch entries.
     const auto products_for = [&](const T* needed, int64_t count) {
-      return needed ? allocate<T>(context_, largest_.batches * count * stride()) : nullptr;
+      return needed ? allocate<T>(context_, largest_.batches * count * stride_) : nullptr;
     };
     T* x_products = products_for(grads.x, largest_.rows);
     T* y_products = products_for(grads.y, problem_.m);
     for_each_panel([&](Panel<T> panel) {
       const int64_t first_id = panel.first_batch * problem_.n + panel.first_row;
-      if (keeps_products_) {
+      if (keeps_gaps_) {
         strip_ = panel;
+        strip_->keeps_gaps = true;
         ready(first_id, panel.batches * panel.rows);
-      } else if (path_ == Path::kGemm) {
-        Base::multiply(*blas_, panel);
-      } else {
-        panel.products = nullptr;
+        panel.has_gaps = true;
       }
-      Base::walk(from, grid, panel, epilogue);
+      walk(panel, epilogue);
       gather(panel, epilogue.out, x_products,
-             y_products ? y_products + panel.first_column * stride() : nullptr);
+             y_products ? y_products + panel.first_column * stride_ : nullptr);
       if (panel.first_column + panel.columns < problem_.m) return;
       if (grads.x) {
-        finish(operands_.x.side, epilogue.x, x_products, first_id, panel.batches * panel.rows,
-               grads.x, grads.space_only);
+        finish(operands_.x.side, epilogue.x_radial, x_products, first_id,
+               panel.batches * panel.rows, grads.x, grads.space_only);
       }
       if (grads.y && panel.first_row + panel.rows == problem_.n) {
-        finish(operands_.y.side, epilogue.y, y_products, panel.first_batch * problem_.m,
+        finish(operands_.y.side, epilogue.y_radial, y_products, panel.first_batch * problem_.m,
                panel.batches * problem_.m, grads.y, grads.space_only);
       }
     });
@@ -113,6 +83,8 @@ class PairEngine : public EngineBase<T> {
 
  private:
   static constexpr int64_t kSide = TensorProduct::kSide;
+  static constexpr int64_t kMaxGridDepth = 65535;
+  static constexpr int64_t kMaxPanelSide = int64_t{1} << 21;  // its tiles fit a grid
   // Tensor cores truncate, so the backward products sum at most this many terms in one call.
   static constexpr int64_t kMaxTensorRun = 4096;
 
@@ -124,14 +96,14 @@ class PairEngine : public EngineBase<T> {
     return row_marks_size() + largest_.batches * largest_.columns * ceil_div(largest_.rows, kWarp);
   }
 
-  void plan(const PairOptions& options) {
-    const bool holds_entries = path_ == Path::kGemm || options.backward;
+  void plan_panels(const PairOptions& options) {
+    const bool holds_entries = !on_tensor_cores() || options.backward;
     const int64_t budget =
-        holds_entries ? tuning_.panel_entries * sizeof(float) / sizeof(T) : INT64_MAX;
+        holds_entries ? chosen_tuning.panel_entries * sizeof(float) / sizeof(T) : INT64_MAX;
     const int64_t n = problem_.n;
     const int64_t padded = round_up(problem_.m, 8);  // tensor cores want rows on 16 bytes
     const auto fitting = [&](int64_t other_side) { return budget / other_side / kSide * kSide; };
-    const int64_t rows = min(min(n, kMaxPanelSide), max(tuning_.panel_rows, fitting(padded)));
+    const int64_t rows = min(min(n, kMaxPanelSide), max(chosen_tuning.panel_rows, fitting(padded)));
     const int64_t width = min(min(padded, kMaxPanelSide), max(kSide, fitting(rows)));
     const bool whole = rows == n && width == padded;
     largest_ = {
@@ -140,12 +112,68 @@ class PairEngine : public EngineBase<T> {
         .rows = static_cast<int>(rows),
         .columns = static_cast<int>(min(problem_.m, width)),
         .stride = static_cast<int>(width)};
-    if (holds_entries) largest_.products = allocate<T>(context_, panel_size());
+    if (holds_entries) largest_.values = allocate<T>(context_, panel_size());
 
-    const bool fits = options.reuse == Reuse::kByRows ? width == padded : whole;
-    keeps_products_ = options.reuse != Reuse::kNone && fits;
-    forward_grid_ = Base::grid_for(Base::products(), largest_, options.max_row_splits);
-    row_splits = forward_grid_.x;
+    const bool fits = options.reuse == Reuse::kByRows ? width == padded
+                                                      : whole && largest_.batches == problem_.batch;
+    keeps_gaps_ = options.reuse != Reuse::kNone && fits;
+  }
+
+  // Near to square, so that the tiles in flight share their operands in L2. Each split has partial
+  // results for every row, so a long side gets fewer.
+  void plan_grid(const PairOptions& options) {
+    constexpr int64_t kMaxPartials = int64_t{1} << 22;
+    const int64_t side = tile_side(from_);
+    const int64_t wanted = chosen_tuning.target_blocks * kSide / side;
+    const int64_t blocks = options.reduces ? ceil_div(wanted, largest_.batches) : INT32_MAX;
+    const int64_t down = ceil_div(largest_.rows, side);
+    const auto square = static_cast<int64_t>(std::sqrt(double(blocks)));
+    const int64_t most = min(options.max_row_splits, max(square, kMaxPartials / problem_.n));
+    row_splits = min(min(ceil_div(largest_.columns, side), most), max(square, blocks / down));
+    column_splits = min(down, ceil_div(blocks, row_splits));
+  }
+
+  template <class Epilogue>
+  void walk(const Panel<T>& panel, const Epilogue& epilogue) const {
+    // A launch has a block for each pair of splits.
+    const auto run = [&]<Products From>() {
+      using Shape = Tile<T, From, Gaps>;
+      for (int64_t top = 0; top < panel.rows; top += column_splits * Shape::kSide) {
+        for (int64_t left = 0; left < panel.columns; left += row_splits * Shape::kSide) {
+          const dim3 grid(min(row_splits, ceil_div(panel.columns - left, Shape::kSide)),
+                          min(column_splits, ceil_div(panel.rows - top, Shape::kSide)),
+                          panel.batches);
+          launch_with_shared(context_, run_tile<T, Epilogue, From>, grid, Shape::kThreads,
+                             Shape::kSharedBytes, operands_, panel, static_cast<int>(top),
+                             static_cast<int>(left), epilogue);
+        }
+      }
+    };
+    if constexpr (kSingle<T>) {
+      if (on_tensor_cores()) return run.template operator()<Products::kTensorCores>();
+    }
+    if (!panel.has_gaps) {
+      blas_->multiply({panel.batches, panel.rows, panel.columns, problem_.dim},
+                      x_rows(panel, operands_.x.z), y_rows(panel, operands_.y.z, true),
+                      entries(panel, panel.values), false, kGemmRun<T>);
+    }
+    run.template operator()<Products::kPanel>();
+  }
+
+  // A panel's rows of x, or of y.
+  template <class U>
+  Matrix<U> x_rows(const Panel<T>& panel, U* data) const {
+    return {data + (panel.first_batch * problem_.n + panel.first_row) * stride_, stride_,
+            problem_.n * stride_};
+  }
+  template <class U>
+  Matrix<U> y_rows(const Panel<T>& panel, U* data, bool transposed = false) const {
+    return {data + (panel.first_batch * problem_.m + panel.first_column) * stride_, stride_,
+            problem_.m * stride_, transposed};
+  }
+  template <class U>
+  static Matrix<U> entries(const Panel<T>& panel, U* data, bool transposed = false) {
+    return {data, panel.stride, int64_t{panel.rows} * panel.stride, transposed};
   }
 
   template <class F>
@@ -164,26 +192,25 @@ class PairEngine : public EngineBase<T> {
     }
   }
 
-  GradPanel<T> grad_panel() {
+  GradPanel<T> grad_panel(unsigned* marks) {
     GradPanel<T> out;
-    if (path_ == Path::kTensorCores) {
+    if (on_tensor_cores()) {
       out.planes = high_low_planes(panel_size());
     } else {
       out.entry_grads = allocate<T>(context_, panel_size());
     }
-    // A tile has read its products by the time it writes over them.
-    out.recomputed = largest_.products;
-    unsigned* const marks = zeros<unsigned>(marks_size());
+    // A tile has read its values by the time it writes over them.
+    out.recomputed = largest_.values;
     const auto words = [](int bits) { return static_cast<int>(ceil_div(bits, kWarp)); };
     out.rows = {marks, largest_.rows, words(largest_.columns)};
     out.columns = {marks + row_marks_size(), largest_.columns, words(largest_.rows)};
     return out;
   }
 
-  // Adds the panel's Σ g·z_other (see RowGradient) to each side that needs it.
+  // Adds the panel's Σ g·z (see RowGradient) to each side that needs it.
   void gather(const Panel<T>& panel, const GradPanel<T>& entry_grads, T* x_products,
               T* y_products) const {
-    const int64_t width = stride();
+    const int64_t width = stride_;
     const auto multiply = [&](auto* weights, auto* x_z, auto* y_z, bool accumulate,
                               int64_t run = INT64_MAX) {
       if (x_products) {
@@ -198,7 +225,7 @@ class PairEngine : public EngineBase<T> {
                         accumulate || panel.first_row > 0, run);
       }
     };
-    if (path_ == Path::kTensorCores) {
+    if (on_tensor_cores()) {
       const HighLowPlanes& x = operands_.x.planes;
       const HighLowPlanes& y = operands_.y.planes;
       multiply(entry_grads.planes.low, x.high, y.high, false);
@@ -213,18 +240,16 @@ class PairEngine : public EngineBase<T> {
            kBlock, operands_, panel, entry_grads, x_products, y_products);
   }
 
-  void finish(const Side<T>& side, const SplitSums<T>& sums, const T* products, int64_t first_id,
+  void finish(const Side<T>& side, const SplitSums<T>& radial, const T* products, int64_t first_id,
               int64_t count, T* out, bool space_only) const {
     launch(context_, write_gradients<T>, blocks_for(count, kWarpsPerBlock), kBlock, operands_, side,
-           sums, products, first_id, count, out, space_only ? 0 : 1);
+           radial, products, first_id, count, out, space_only ? 0 : 1);
   }
 
   Panel<T> largest_;
-  dim3 forward_grid_;
   std::optional<Blas> blas_;
-  SoftminEpilogue<T> split_states_{};
-  // Whether `backward` runs each panel forward first, as `strip_`, and uses those products again.
-  bool keeps_products_ = false;
+  // Whether `backward` runs each panel forward first, as `strip_`, and uses its gaps again.
+  bool keeps_gaps_ = false;
   std::optional<Panel<T>> strip_;
 };
 

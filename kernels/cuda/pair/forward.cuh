@@ -1,199 +1,239 @@
-// What each forward epilogue of the pair engine does with a tile on the GPU, and the kernel that
-// walks a panel.
+// The tile that an epilogue sees on the GPU (drivers/pair/engine.h), and its kernel.
 //
 // Blocks that share a row keep its partial results in separate splits. A block's x index picks its
-// split for the rows, and its y index that for the columns; a split may have two halves.
+// split for the rows, and its y index that for the columns.
 #pragma once
 
 #include "kernels/cuda/common/halves.cuh"
-#include "kernels/cuda/pair/backward.cuh"
-#include "kernels/drivers/accessor.h"
+#include "kernels/cuda/pair/tile.cuh"
 
 namespace lf::inline LF_TARGET {
 
-// Leaves the products in the panel, and does nothing with them.
-struct NoEpilogue {};
+// A row of a tile, or a column. Two threads half a warp apart share it, four entries at a time.
+template <class Tile, class Keys, bool IsRow>
+class Line {
+  using N = typename Tile::Number;
+  using T = typename PrecisionOf<N>::type;
+  static constexpr int kRun = 4;
+  static constexpr int kPartner = kWarp / 2;
+  static_assert(Tile::kWarpRows == kPartner);
 
-template <class Tile>
-__device__ void finish_tile(const Tile& /*tile*/, const NoEpilogue& /*epilogue*/) {}
+  const Tile& tile_;
+  const Keys& keys_;
+  const bool exists_;  // the others repeat the last line, to keep their warp whole
+  const int own_;
 
-// Writes value(entries, k) for each entry to the N×M matrix.
-template <class Terms, class T, Products From, class F>
-__device__ __forceinline__ void store_entries(const Tile<T, From>& tile, const Destination& out,
-                                              const F& value) {
-  const int64_t size = bytes_of<T>(out.format);
-  const int64_t stride = tile.operands.y.side.count * size;
-  char* to = static_cast<char*>(out.data) + tile.x_id(tile.half() * tile.kHalfSide) * stride +
-             tile.column(tile.own()) * size;
-  tile.template for_each_batch<Terms>([&](const auto& entries) {
-    T values[kBatch];
-    LF_UNROLL
-    for (int k = 0; k < kBatch; ++k) values[k] = T(value(entries, k));
-    with_format<T, true>(out.data, out.format, [&]<class U>(U* /*type*/) {
+ public:
+  const Element<N> at;
+  const int64_t split = IsRow ? blockIdx.x : blockIdx.y;
+  const int64_t first;
+  const int size;
+  const bool padded = size % (2 * kRun) != 0;
+
+  __device__ Line(const Tile& tile, const Keys& keys)
+      : tile_(tile),
+        keys_(keys),
+        exists_(place() < lines(tile)),
+        own_(lf::min(place(), lines(tile) - 1)),
+        at{IsRow ? tile.row(own_) : tile.column(own_)},
+        first(IsRow ? tile.column(0) : tile.row(0)),
+        size(IsRow ? tile.columns : tile.rows) {}
+
+  static __device__ int lines(const Tile& tile) { return IsRow ? tile.rows : tile.columns; }
+
+  // Puts the keys of the lines across into shared memory.
+  static __device__ void share_keys(const Tile& tile, const Keys& keys) {
+    const int index = thread_index();
+    if (index >= Tile::kSide) return;
+    if constexpr (IsRow) {
+      shared_keys()[index] =
+          keys.column(tile.batch, Element<N>{tile.column(lf::min(index, tile.columns - 1))});
+    } else {
+      shared_keys()[index] =
+          keys.row(tile.batch, Element<N>{tile.row(lf::min(index, tile.rows - 1))});
+    }
+  }
+
+  __device__ void pad(T filler) const {
+    for (int index = size; exists_ && half() == 0 && index % (2 * kRun) != 0; ++index)
+      value(index) = filler;
+    __syncwarp();
+  }
+
+  template <class F>
+  __device__ __forceinline__ void for_each(const F& body) const {
+    if constexpr (IsRow) {
+      const auto own = keys_.row(tile_.batch, at);
+      for_each_own([&](int index, N entry) { body(entry, own, shared_keys()[index]); });
+    } else {
+      const auto own = keys_.column(tile_.batch, at);
+      for_each_own([&](int index, N entry) { body(entry, shared_keys()[index], own); });
+    }
+  }
+  template <class Stage, class F>
+  __device__ __forceinline__ void for_each(const Stage& stage, const F& body) const {
+    for_each([&](N entry, const auto&... keys) { body(entry, stage(entry), keys...); });
+  }
+
+  static __device__ N sum(N part) { return part + N(from_partner(T(part))); }
+  static __device__ N min(N part) { return minimum(part, N(from_partner(T(part)))); }
+  static __device__ bool any(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+  // The whole warp calls this, after it has read what the leaders will write.
+  __device__ bool leads() const {
+    __syncwarp();
+    return exists_ && half() == 0;
+  }
+
+  // The largest of the minima of k groups, half of which each thread has.
+  __device__ N kth_bound(int64_t k) const {
+    const auto groups = static_cast<int>(lf::min(k, Tile::kSide) + 1) / 2;
+    const int each = size / (2 * kRun) * kRun / groups;
+    if (each == 0 || k > size) return INFINITY;
+    N bound = -INFINITY;
+    N lowest = INFINITY;
+    int seen = 0;
+    for_each_own([&](int /*index*/, N entry) {
+      lowest = minimum(lowest, entry);
+      if (++seen < each) return;
+      bound = -minimum(-bound, -lowest);
+      lowest = INFINITY;
+      seen = 0;
+    });
+    return -min(-bound);
+  }
+
+  // The candidates are found first, so that the leaders of a warp take theirs at the same time.
+  template <class Score, class F>
+  __device__ __forceinline__ void select(N limit, const Score& score, const F& body) const {
+    std::uint64_t own = 0;
+    for (int run = 0; run * 2 * kRun < size; ++run) {
+      const Piece<T, kRun> piece = read_run((2 * run + half()) * kRun);
+      unsigned bits = 0;
       LF_UNROLL
-      for (int k = 0; k < kBatch; ++k, to += stride) {
-        if (entries.valid[k]) store_rounded(values[k], reinterpret_cast<U*>(to));
+      for (int k = 0; k < kRun; ++k) bits |= piece.values[k] <= T(limit) ? 1U << k : 0;
+      own |= std::uint64_t{bits} << run * kRun;
+    }
+    std::uint64_t others = from_partner(own);
+    if (!leads()) return;
+    while ((own | others) != 0) {
+      const int from_half = own == 0;
+      const int bit = __ffsll(static_cast<long long>(own == 0 ? others : own)) - 1;
+      others &= others - from_half;
+      own &= own - 1;
+      const int index = (bit / kRun * 2 + from_half) * kRun + bit % kRun;
+      if (index < size) body(T(score(N(value(index)))), first + index);
+    }
+  }
+
+ private:
+  static __device__ int place() { return Tile::own_top() + lane_index() % kPartner; }
+  static __device__ int half() { return lane_index() / kPartner; }
+  template <class U>
+  static __device__ U from_partner(U given) {
+    return __shfl_xor_sync(kAllLanes, given, kPartner);
+  }
+  static __device__ auto* shared_keys() {
+    using Row = decltype(std::declval<Keys>().row(0, Element<N>{}));
+    using Column = decltype(std::declval<Keys>().column(0, Element<N>{}));
+    return Tile::template scratch<std::conditional_t<IsRow, Column, Row>>();
+  }
+  __device__ T& value(int index) const {
+    return IsRow ? Tile::at(own_, index) : Tile::at(index, own_);
+  }
+  __device__ Piece<T, kRun> read_run(int index) const {
+    if constexpr (IsRow) {
+      return reinterpret_cast<const Piece<T, kRun>&>(value(index));
+    } else {
+      return {{value(index), value(index + 1), value(index + 2), value(index + 3)}};
+    }
+  }
+  template <class F>
+  __device__ __forceinline__ void for_each_own(const F& body) const {
+    LF_UNROLL_BY(2)
+    for (int pair = 0; pair < size; pair += 2 * kRun) {
+      const int index = pair + half() * kRun;
+      const Piece<T, kRun> piece = read_run(index);
+      LF_UNROLL
+      for (int k = 0; k < kRun; ++k) body(index + k, N(piece.values[k]));
+    }
+  }
+};
+
+template <class T, Products From, class Measure>
+class EpilogueTile : public Tile<T, From, Measure> {
+  using Base = Tile<T, From, Measure>;
+
+ public:
+  using Base::Base;
+  using Number = typename Base::Number;
+
+  template <class Keys, class... Stages>
+  __device__ __forceinline__ void map(const Keys& keys, const Stages&... stages) const {
+    Base::for_each_own_row(keys, [&](int i, const auto& entry_at) {
+      auto piece = Base::own(i);
+      LF_UNROLL
+      for (int k = 0; k < Base::kColumns; ++k) {
+        Number value = piece.values[k];
+        ((value = stages(entry_at(k, value))), ...);
+        piece.values[k] = T(value);
+      }
+      Base::own(i) = piece;
+    });
+  }
+
+  // The matrix's rows need not be aligned, so the lanes take adjacent columns to write.
+  template <class... Stages>
+  __device__ __forceinline__ void store(const Destination& out, const Stages&... stages) const {
+    map(NoKeys{}, stages...);
+    __syncwarp();
+    with_format<T, true>(out.data, out.format, [&](auto* to) {
+      const int64_t stride = this->operands.y.side.count;
+      const int count = Base::own_rows();
+      to += Base::x_id(Base::own_top()) * stride + Base::column(lane_index());
+      LF_UNROLL_BY(2)
+      for (int r = 0; r < count; ++r, to += stride) {
+        LF_UNROLL
+        for (int j = 0; j < Base::kSide; j += kWarp) {
+          const T value = Base::at(Base::own_top() + r, lane_index() + j);
+          if (lane_index() + j < this->columns) store_rounded(value, to + j);
+        }
       }
     });
-  });
-}
-
-template <class T, Products From>
-__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
-                                            const StoreEpilogue<T>& epilogue) {
-  const Curvature<T> curv = tile.curvature();
-  store_entries<GapTerms<T>>(tile, epilogue.out, [&](const auto& entries, int k) {
-    const Fast<T> gap = entries.terms[k].gap;
-    return where(epilogue.value == PairValue::kDistance, curv.distance(gap), curv.inner(gap));
-  });
-}
-
-template <class T, Products From>
-__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
-                                            const ScoreEpilogue<T>& epilogue) {
-  store_entries<AngleTerms<T>>(tile, epilogue.out, [&](const auto& entries, int k) {
-    return epilogue.entry(entries.x[k], entries.y, entries.terms[k]);
-  });
-}
-
-template <class T, Products From>
-__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
-                                            const TopKEpilogue<T>& epilogue) {
-  const Curvature<T> curv = tile.curvature();
-  tile.template for_each_batch<GapTerms<T>>([&](const auto& entries) {
-    LF_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
-      // No bound admits a NaN.
-      const T key = T(epilogue.key(curv.distance(Fast<T>(entries.terms[k].gap))));
-      tile.at(entries.i + k, entries.j) = entries.valid[k] ? key : T(NAN);
-    }
-  });
-  __syncthreads();
-
-  const int i = thread_index();
-  if (i >= tile.rows) return;
-  const Heap<T> heap = epilogue.heap(blockIdx.x, tile.x_id(i));
-  T bound = heap.bound();
-  for (int j = 0; j < tile.columns; j += kWarp) {
-    // Candidates are found first, so that the lanes of a warp offer theirs at the same time.
-    T keys[kWarp];
-    tile.read_row(i, j, keys);
-    unsigned candidates = 0;
-    LF_UNROLL
-    for (int k = 0; k < kWarp; ++k) candidates |= keys[k] <= bound ? 1U << k : 0;
-    for_each_bit(candidates, [&](int k) {
-      heap.offer({tile.at(i, j + k), tile.column(j + k)});
-      bound = heap.bound();
-    });
   }
-}
 
-template <class T, Products From>
-__device__ __forceinline__ void finish_tile(const Tile<T, From>& tile,
-                                            const SoftminEpilogue<T>& epilogue) {
-  using N = Fast<T>;
-  const Curvature<T> curv = tile.curvature();
-  const auto& targets = tile.per_row([&](int i) {
-    const int64_t j = target_of(epilogue.options, tile.x_id(i), tile.row(i)) - tile.column(0);
-    return j >= 0 && j < tile.columns ? static_cast<int>(j) : -1;
-  });
-  tile.template for_each_batch<GapTerms<T>>([&](const auto& entries) {
-    T expm1_dists[kBatch];
-    LF_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
-      const bool counts = entries.valid[k] & (targets[entries.i + k] != entries.j);
-      expm1_dists[k] = T(where(counts, curv.expm1_dist(N(entries.terms[k].gap)), N(kSkipped)));
-    }
-    LF_UNROLL
-    for (int k = 0; k < kBatch; ++k) tile.at(entries.i + k, entries.j) = expm1_dists[k];
-  });
-  __syncthreads();
-
-  const N sharpness = curv.inverse_root / positive_value(epilogue.options.temperature);
-  const int first = tile.half() * tile.kHalfSide;
-  const auto fold = [&](const Planes<Softmin, T>& states, int64_t split, int64_t row_id, int count,
-                        const auto& read) {
-    const int64_t index = (2 * split + tile.half()) * tile.operands.x.side.total_rows + row_id;
-    Softmin<N> state = states.get(index, [](const T* at) { return N(*at); });
-    LF_KEEP_LOOP
-    for (int at = first; at < min(count, first + tile.kHalfSide); at += kWarp) {
-      T expm1_dists[kWarp];
-      read(at, expm1_dists);
-      state.template add_all<kWarp>(kWarp, sharpness, [&](int k) { return N(expm1_dists[k]); });
-    }
-    states.set(index, state, [](N value, T* at) { *at = T(value); });
-  };
-  const int own = tile.own();
-  if (own < tile.rows) {
-    fold(epilogue.rows, blockIdx.x, tile.x_id(own), tile.columns,
-         [&](int j, T(&expm1_dists)[kWarp]) { tile.read_row(own, j, expm1_dists); });
+  template <class Keys, class F>
+  __device__ __forceinline__ void for_each_row(const Keys& keys, const F& body) const {
+    for_each_line<true>(keys, T(kSkipped), body);
   }
-  if (own < tile.columns && epilogue.options.symmetric) {
-    fold(epilogue.columns, blockIdx.y, tile.y_id(own), tile.rows,
-         [&](int i, T(&expm1_dists)[kWarp]) {
-           LF_UNROLL
-           for (int k = 0; k < kWarp; ++k) {
-             expm1_dists[k] = where(i + k < tile.rows, tile.at(i + k, own), T(kSkipped));
-           }
-         });
+  template <class Keys, class F>
+  __device__ __forceinline__ void for_each_column(const Keys& keys, const F& body) const {
+    for_each_line<false>(keys, T(kSkipped), body);
   }
-}
 
-// A warp merges a row's splits in `split_states` into `epilogue`, adds the target's own entry, and
-// finalizes it.
-template <class T, class Finalize>
-__global__ void __launch_bounds__(kBlock, 1)
-    finalize_softmaxes(PairOperands<T> operands, SoftminEpilogue<T> split_states,
-                       SoftminEpilogue<T> epilogue, int64_t first, int64_t count,
-                       Finalize finalize) {
-  if (warp_in_grid() >= count) return;
-  const int64_t row_id = first + warp_in_grid();
-  const Side<T>& x = operands.x.side;
-  const Side<T>& y = operands.y.side;
-  const Curvature<T> curv(positive_value(operands.curv));
-  const T sharpness = curv.inverse_root / positive_value(epilogue.options.temperature);
-  const auto merge = [&](const Planes<Softmin, T>& splits, const Planes<Softmin, T>& merged) {
-    Softmin<T> state{};
-    for (int64_t at = lane_index() * x.total_rows + row_id; at < splits.size;
-         at += kWarp * x.total_rows) {
-      state.merge(splits.get(at), sharpness);
-    }
-    state.lower(min_across(state.sum == 0 ? T(kSkipped) : state.nearest), sharpness);
-    state = sum_across(state);
-    if (lane_index() == 0) merged.set(row_id, state);
-  };
-  merge(split_states.rows, epilogue.rows);
-  if (epilogue.options.symmetric) merge(split_states.columns, epilogue.columns);
-
-  const int64_t batch = row_id / x.count;
-  const int64_t row = row_id - batch * x.count;
-  const int64_t target = target_of(epilogue.options, row_id, row);
-  const bool has_target = lane_index() == 0 && target >= 0 && target < y.count;
-  const T angular = exact_angular(operands, batch, row, target, has_target);
-  if (has_target) {
-    const GapTerms<T> terms(x.polar(row_id), y.polar(batch * y.count + target), angular);
-    epilogue.target_expm1_dist[row_id] = curv.expm1_dist(terms.gap);
-  }
-  if (lane_index() == 0) finalize(Element<T>{row_id});
-}
-
-// As many blocks to a multiprocessor as fit without spilling registers.
-template <class T, class Epilogue, Products From>
-constexpr int resident_tiles() {
-  if (From == Products::kTensorCores || !kSingle<T>) return 2;
-  return std::is_same_v<Epilogue, BackwardEpilogue<T, SoftmaxWeights<T, false>>> ? 4 : 3;
-}
-
-template <class T, class Epilogue, Products From>
-__global__ void __launch_bounds__(Tile<T, From>::kThreads, resident_tiles<T, Epilogue, From>())
-    walk_panel(PairOperands<T> operands, Panel<T> panel, T threshold, Epilogue epilogue) {
-  constexpr int kSide = tile_side(From);
-  for (int top = kSide * blockIdx.y; top < panel.rows; top += kSide * gridDim.y) {
-    for (int left = kSide * blockIdx.x; left < panel.columns; left += kSide * gridDim.x) {
-      finish_tile(Tile<T, From>(operands, panel, threshold, top, left), epilogue);
+  template <bool IsRow, class Keys, class F>
+  __device__ __forceinline__ void for_each_line(const Keys& keys, T padding, const F& body) const {
+    using OwnLine = Line<Base, Keys, IsRow>;
+    __syncthreads();
+    if constexpr (!std::is_same_v<Keys, NoKeys>) {
+      OwnLine::share_keys(*this, keys);
       __syncthreads();
     }
+    if (Base::own_top() >= OwnLine::lines(*this)) return;
+    const OwnLine line(*this, keys);
+    line.pad(padding);
+    body(line);
   }
+};
+
+// A block takes one tile, from (top, left) on. With a loop over tiles, ptxas would hoist so much
+// out of it that it had to spill. Two of the larger tiles fill a multiprocessor.
+template <class T, class Epilogue, Products From>
+__global__ void __launch_bounds__(2 * tile_side(From), 2)
+    run_tile(PairOperands<T> operands, Panel<T> panel, int top, int left, Epilogue epilogue) {
+  constexpr int kSide = tile_side(From);
+  EpilogueTile<T, From, typename Epilogue::Measure> tile(operands, panel, top + kSide * blockIdx.y,
+                                                         left + kSide * blockIdx.x);
+  epilogue(tile);
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -87,16 +87,26 @@ class TensorProduct {
     __syncthreads();
   }
 
-  // Calls body(i, j, products) for each of this thread's pairs of entries (i, j) and (i, j + 1).
-  template <class F>
-  __device__ __forceinline__ void for_each_pair(const F& body) const {
+  // Calls body(i, j, products) for each of this thread's pairs of entries (i, j) and (i, j + 1),
+  // times row_scale(i) and column_scale(j).
+  template <class RowScale, class ColumnScale, class F>
+  __device__ __forceinline__ void for_each_pair(const RowScale& row_scale,
+                                                const ColumnScale& column_scale,
+                                                const F& body) const {
+    const int first = left() + lane_index() % 4 * 2;
+    float2 scales[kTiles];
+    LF_UNROLL
+    for (int n = 0; n < kTiles; ++n)
+      scales[n] = {column_scale(first + 8 * n), column_scale(first + 8 * n + 1)};
     LF_UNROLL
     for (int m = 0; m < 2 * kTiles; ++m) {
+      const int i = top() + 8 * m + lane_index() / 4;
+      const float scale = row_scale(i);
       LF_UNROLL
       for (int n = 0; n < kTiles; ++n) {
         const float* pair = sums_[m / 2][n] + m % 2 * 2;
-        body(top() + 8 * m + lane_index() / 4, left() + 8 * n + lane_index() % 4 * 2,
-             float2{pair[0], pair[1]});
+        body(i, first + 8 * n,
+             float2{pair[0] * scale * scales[n].x, pair[1] * scale * scales[n].y});
       }
     }
   }

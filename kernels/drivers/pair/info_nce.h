@@ -1,257 +1,323 @@
-// InfoNCE and its gradients, over a pair engine (see epilogues.h).
+// InfoNCE and its gradients, over a pair engine (see engine.h).
 #pragma once
 
-#include "kernels/drivers/pair/epilogues.h"
+#include "kernels/drivers/pair/softmax.h"
 
 namespace lf::inline LF_TARGET {
 
-// Such an engine merges a row's splits itself, and finalizes its softmax in the same launch.
-template <class Engine>
-concept FinalizesRows = Engine::kFinalizesRows;
-// Such an engine takes no symmetric loss.
-template <class Engine>
-concept OneSided = Engine::kOneSided;
-
-// Runs the tiles, then calls finalize(at) on these rows.
-template <class Engine, class T, class Finalize>
-void fold_softmaxes(Engine& engine, const SoftminEpilogue<T>& epilogue, int64_t first,
-                    int64_t count, const Finalize& finalize) {
-  if constexpr (FinalizesRows<Engine>) {
-    engine.run_tiles(epilogue, first, count, finalize);
-  } else {
-    engine.run_tiles(epilogue);
-    engine.each_row(first, count, finalize);
-  }
-}
-
-// The softmaxes of one problem: each row's, then each column's if symmetric.
+// The softmaxes of one direction: over each row of the matrix, or over each column.
 template <class T>
-struct Softmaxes {
+struct Direction {
   static_assert(sizeof(SoftmaxSummary<T>) == kStatsPerSoftmax * sizeof(T));
 
   InfoNceOptions<T> options;
   Scalar<T> curv;
-  int64_t n;
-  int64_t m;
-  int64_t total_rows;
-  Planes<SoftmaxSummary, T> summaries;  // (rows, directions, kStatsPerSoftmax)
-  int64_t stats_stride;
-
-  Softmaxes(const PairProblem<T>& problem, const InfoNceOptions<T>& options, T* saved)
-      : options(options),
-        curv(problem.curv),
-        n(problem.n),
-        m(problem.m),
-        total_rows(problem.batch * n),
-        summaries{saved, 1},
-        stats_stride(options.symmetric ? 2 * kStatsPerSoftmax : kStatsPerSoftmax) {}
-
-  LF_FN bool counted(int64_t row_id) const { return target_of(options, row_id, 0) >= 0; }
-
-  template <class Engine>
-  SoftminEpilogue<T> start(Context& context, Engine& engine) const {
-    int64_t row_states = total_rows;
-    int64_t column_states = options.symmetric ? total_rows : 0;
-    T* states = nullptr;
-    if constexpr (FinalizesRows<Engine>) {
-      states = allocate<T>(context, 4 * (row_states + column_states));
-    } else {
-      row_states *= engine.row_splits;
-      column_states *= engine.column_splits;
-      states = engine.template zeros<T>(4 * (row_states + column_states));
-    }
-    return {options,
-            {states, row_states},
-            {states + 4 * row_states, column_states},
-            allocate<T>(context, total_rows)};
-  }
-
-  // Merges the splits of finished rows, writes their summaries and returns their losses.
-  template <class At>
-  LF_DEVICE_FN auto finalize(const SoftminEpilogue<T>& epilogue, const At& at) const {
-    using N = decltype(at.load(epilogue.target_expm1_dist));
-    const auto load = [&](const T* from) { return at.load(from); };
-    const T temperature = positive_value(options.temperature);
-    const T sharpness = 1 / (temperature * sqrt(positive_value(curv)));
-    // −1 for a row that is ignored. Only a label below m has met an entry.
-    const N target = at.map_index([&](int64_t row_id) {
-      const int64_t label = target_of(options, row_id, 0);
-      return label < 0 ? -1 : label < m ? 0 : 1;
-    });
-    const N expm1_dist = where(target == N(0), load(epilogue.target_expm1_dist), N(NAN));
-    const auto loss_of = [&](const Planes<Softmin, T>& states, int64_t first_summary) {
-      Softmin<N> state = states.get(0, load);
-      for (int64_t split = total_rows; split < states.size; split += total_rows)
-        state.merge(states.get(split, load), N(sharpness));
-      SoftmaxSummary<N> summary;
-      const N loss = finalize_softmax(state, expm1_dist, T(m), temperature, sharpness,
-                                      options.label_smoothing, summary);
-      summaries.set(first_summary, summary,
-                    [&](const N& value, T* to) { at.store(value, to, stats_stride); });
-      return loss;
-    };
-    N loss = loss_of(epilogue.rows, 0);
-    if (options.symmetric)
-      loss = T(0.5) * loss + T(0.5) * loss_of(epilogue.columns, kStatsPerSoftmax);
-    return where(target < N(0), N(0), loss);
-  }
-};
-
-template <class T>
-struct FinalizeRows {
-  Softmaxes<T> softmaxes;
-  SoftminEpilogue<T> epilogue;
+  SplitSoftmins<T> softmins;
+  Planes<SoftmaxSummary, T> summaries;  // a row's fields are adjacent
+  Planes<SoftmaxSlope, T> slopes;
   T* losses;
-
-  template <class At>
-  LF_DEVICE_FN void operator()(const At& at) const {
-    at.store(softmaxes.finalize(epilogue, at), losses);
-  }
-};
-
-// From the softmaxes' summaries to the gradients.
-template <class T>
-struct SoftmaxGradients {
-  Softmaxes<T> softmaxes;
-  Planes<SoftmaxSlope, T> rows;
-  Planes<SoftmaxSlope, T> columns;
   T* temperature_terms;
 
-  SoftmaxGradients(Context& context, const Softmaxes<T>& of)
-      : softmaxes(of),
-        rows{allocate<T>(context, 9 * of.total_rows), of.total_rows},
-        columns{rows.data + 4 * of.total_rows, of.total_rows},
-        temperature_terms(rows.data + 8 * of.total_rows) {}
+  // With null `stats` they go to the workspace.
+  Direction(Context& context, const PairProblem<T>& problem, const InfoNceOptions<T>& options,
+            int64_t rows, T* stats)
+      : options(options),
+        curv(problem.curv),
+        softmins{.states = {}, .splits = 0, .rows = rows, .total_rows = problem.batch * rows},
+        summaries{stats ? stats : allocate<T>(context, kStatsPerSoftmax * size()), 1},
+        slopes{allocate<T>(context, Planes<SoftmaxSlope, T>::kFields * size()), size()},
+        losses(allocate<T>(context, size())),
+        temperature_terms(allocate<T>(context, size())) {}
 
-  // `grad_output` is ∂loss/∂(each row's loss), as one value or one for each row.
-  template <class At>
-  LF_DEVICE_FN void set(const At& at, const Scalar<T>& grad_output) const {
-    using N = decltype(at.load(temperature_terms));
-    const InfoNceOptions<T>& options = softmaxes.options;
-    const N given =
-        grad_output.inner_stride == 0 ? N(value_at(grad_output)) : at.load(grad_output.data);
-    const N counted = at.map_index([&](int64_t row_id) { return int{softmaxes.counted(row_id)}; });
-    const N weight = where(counted == N(0), N(0), options.symmetric ? T(0.5) * given : given);
-    const N sharpened = weight / positive_value(options.temperature);
-    const auto set_one = [&](const Planes<SoftmaxSlope, T>& slopes, int64_t first_summary) {
-      const auto summary = softmaxes.summaries.get(
-          first_summary, [&](const T* from) { return at.load(from, softmaxes.stats_stride); });
-      slopes.set(0, softmax_slope(summary, sharpened, T(softmaxes.m), options.label_smoothing),
-                 [&](const N& value, T* to) { at.store(value, to); });
-      return summary.temperature_slope;
-    };
-    N slope = set_one(rows, 0);
-    if (options.symmetric) slope = slope + set_one(columns, kStatsPerSoftmax);
-    at.store(where(weight == N(0), N(0), weight * slope), temperature_terms);
+  LF_FN int64_t size() const { return softmins.total_rows; }
+  LF_FN bool has_label(int64_t row_id) const {
+    return options.target && options.target[row_id] != options.ignore_index;
+  }
+  LF_FN bool counted(int64_t row_id) const {
+    return row_id < size() && summaries.data[row_id * kStatsPerSoftmax] != 0;
   }
 
-  // `ready(first, count)` must call `set` for those rows.
-  template <class Engine, class Ready>
-  ScalarGradients<T> run(Engine& engine, const PairGradients<T>& grads, const Ready& ready) const {
-    const InfoNceOptions<T>& options = softmaxes.options;
-    GradCurvSums grad_curv_sums{nullptr, 0};
-    const auto run_with = [&](auto symmetric) {
-      using Weights = SoftmaxWeights<T, decltype(symmetric)::value>;
-      grad_curv_sums = engine.backward(Weights{options, softmaxes.n, rows, columns}, grads, ready);
-    };
-    if (!grads.x && !grads.y && !grads.curv) {
-      ready(0, softmaxes.total_rows);
-    } else if (!options.symmetric) {
-      run_with(std::false_type{});
-    } else if constexpr (!OneSided<Engine>) {
-      run_with(std::true_type{});
+  template <class Engine>
+  void start(Engine& engine, int64_t splits) {
+    if (size() == 0) return;
+    softmins.splits = splits;
+    softmins.states = zeroed_planes<Softmin, T>(engine, splits * size());
+  }
+
+  // Merges the splits of finished rows, and writes their summaries and losses.
+  template <class At, class Group>
+  LF_DEVICE_FN void finalize(const At& at, const Group& group) const {
+    using N = decltype(at.load(losses));
+    const T temperature = positive_value(options.temperature);
+    const T sharpness = 1 / (temperature * sqrt(positive_value(curv)));
+    const Softmin<N> state = softmins.merged(at, group, sharpness);
+    if (!group.leads()) return;
+    SoftmaxSummary<N> summary;
+    const N loss =
+        finalize_softmax(state, temperature, sharpness, options.label_smoothing, summary);
+    if (options.target) {
+      // A device cannot raise, so a label that met no column gives NaN.
+      const auto bad = summary.matches == N(0);
+      summary.inverse_partition = where(bad, N(NAN), summary.inverse_partition);
+      summary.matches = at.map_index([&](int64_t row_id) { return int{has_label(row_id)}; });
     }
-    return {softmaxes.curv, grads, grad_curv_sums, temperature_terms, softmaxes.total_rows};
+    summaries.set(0, at, summary, kStatsPerSoftmax);
+    at.store(where(summary.matches == N(0), N(0), loss), losses);
+  }
+
+  // `grad_output` is ∂loss/∂(each row's loss).
+  template <class At, class N>
+  LF_DEVICE_FN void weigh(const At& at, const N& grad_output) const {
+    const SoftmaxSummary<N> summary = summaries.get(0, at, kStatsPerSoftmax);
+    const N grad = where(summary.matches == N(0), N(0), grad_output);
+    const N sharpened = grad / positive_value(options.temperature);
+    slopes.set(0, at, softmax_slope(summary, sharpened, options.label_smoothing));
+    at.store(where(grad == N(0), N(0), grad * summary.temperature_slope), temperature_terms);
   }
 };
 
-// Finalizes the rows first, if they have just been folded.
-template <class T, bool Finalizes>
-struct WeighRows {
-  SoftmaxGradients<T> gradients;
-  Scalar<T> grad_output;
-  SoftminEpilogue<T> epilogue = {};
-  T* losses = nullptr;
+// Finalizes some rows of a direction, or weighs them, or both.
+template <class T>
+struct RowPass {
+  Direction<T> direction;
+  bool finalizes = false;
+  bool weighs = false;
+  Scalar<T> weight = {};
+  // Also multiplies the weight: (batch, n), and 0 past n.
+  const T* grad_output = nullptr;
+  int64_t n = 0;
 
-  template <class At>
-  LF_DEVICE_FN void operator()(const At& at) const {
-    if constexpr (Finalizes) at.store(gradients.softmaxes.finalize(epilogue, at), losses);
-    gradients.set(at, grad_output);
+  template <class At, class Group>
+  LF_DEVICE_FN void operator()(const At& at, const Group& group) const {
+    using N = decltype(at.load(grad_output));
+    if (finalizes) direction.finalize(at, group);
+    if (!weighs || !group.leads()) return;
+    const int64_t rows = direction.softmins.rows;
+    const auto given = [&](int64_t row_id) {
+      return row_id % rows < n ? grad_output[row_id / rows * n + row_id % rows] : T(0);
+    };
+    const N each = !grad_output ? N(1) : rows == n ? at.load(grad_output) : at.map_index(given);
+    direction.weigh(at, each * value_at(weight));
+  }
+
+  template <class Engine>
+  void run(Engine& engine, int64_t first, int64_t count) const {
+    if (count > 0) engine.each_row(first, count, finalizes ? direction.softmins.splits : 1, *this);
+  }
+};
+
+// Sums over the rows of both directions.
+struct LossTotals {
+  double row_loss = 0;
+  double rows = 0;  // that are not ignored
+  double column_loss = 0;
+  double columns = 0;
+  double temperature = 0;
+  double log_curv = 0;
+
+  friend LF_FN LossTotals operator+(const LossTotals& a, const LossTotals& b) {
+    return {a.row_loss + b.row_loss,       a.rows + b.rows,
+            a.column_loss + b.column_loss, a.columns + b.columns,
+            a.temperature + b.temperature, a.log_curv + b.log_curv};
+  }
+};
+
+template <class T>
+struct Softmaxes {
+  Matching matching;
+  Direction<T> rows;
+  Direction<T> columns;  // empty unless the loss is symmetric
+
+  Softmaxes(Context& context, const PairProblem<T>& problem, const InfoNceOptions<T>& options,
+            SoftmaxStats<T> stats)
+      : matching(problem, options),
+        rows(context, problem, options, problem.n, stats.rows),
+        columns(context, problem, options, options.symmetric ? problem.m : 0, stats.columns) {}
+
+  LF_FN T share() const { return columns.size() > 0 ? T(0.5) : T(1); }
+  int64_t size() const { return max(rows.size(), columns.size()); }
+
+  template <class Engine>
+  SoftminEpilogue<T> start(Engine& engine) {
+    rows.start(engine, engine.row_splits);
+    columns.start(engine, engine.column_splits);
+    return {matching, rows.options.temperature, rows.softmins, columns.softmins};
+  }
+
+  // `ready(first, count)` must weigh those rows, and all columns.
+  template <class Engine, class Ready>
+  GradCurvSums backward(Engine& engine, const PairGradients<T>& grads, const Ready& ready) const {
+    if (!grads.x && !grads.y && !grads.curv) {
+      ready(0, rows.size());
+      return {};
+    }
+    const auto run = [&]<class Symmetric>(Symmetric) {
+      const SoftmaxWeights<T, Symmetric::value> weights{matching, rows.options.temperature,
+                                                        rows.curv, rows.slopes, columns.slopes};
+      return engine.backward(weights, grads, ready);
+    };
+    return columns.size() > 0 ? run(std::true_type{}) : run(std::false_type{});
+  }
+
+  LF_FN LossTotals loss_terms(int64_t index) const {
+    return {.row_loss = index < rows.size() ? rows.losses[index] : 0,
+            .rows = double(rows.counted(index)),
+            .column_loss = index < columns.size() ? columns.losses[index] : 0,
+            .columns = double(columns.counted(index))};
+  }
+  LF_FN LossTotals grad_terms(int64_t index, const GradCurvSums& curv_sums) const {
+    LossTotals terms;
+    if (index < rows.size()) terms.temperature += rows.temperature_terms[index];
+    if (index < columns.size()) terms.temperature += columns.temperature_terms[index];
+    terms.log_curv = curv_sums.term(index);
+    return terms;
+  }
+  LF_FN void write_scalar_grads(const LossTotals& totals, const PairGradients<T>& grads,
+                                double factor = 1) const {
+    if (grads.curv) *grads.curv = T(factor * totals.log_curv / positive_value(rows.curv));
+    if (grads.temperature) *grads.temperature = T(factor * totals.temperature);
   }
 };
 
 template <class Engine, class T>
 void info_nce(Context& context, const PairProblem<T>& problem, const InfoNceOptions<T>& options,
-              T* losses, T* saved) {
+              T* losses, SoftmaxStats<T> stats) {
   Engine engine(context, problem, {.strict = true});
-  const Softmaxes<T> softmaxes(problem, options, saved);
-  const SoftminEpilogue<T> epilogue = softmaxes.start(context, engine);
-  fold_softmaxes(engine, epilogue, 0, softmaxes.total_rows,
-                 FinalizeRows<T>{softmaxes, epilogue, losses});
+  Softmaxes<T> softmaxes(context, problem, options, stats);
+  softmaxes.rows.losses = losses;
+  engine.run_tiles(softmaxes.start(engine));
+  for (const Direction<T>* each : {&softmaxes.rows, &softmaxes.columns})
+    RowPass<T>{.direction = *each, .finalizes = true}.run(engine, 0, each->size());
+  if (!options.symmetric) return;
+  const T* const column_losses = softmaxes.columns.losses;
+  const int64_t n = problem.n;
+  const int64_t m = problem.m;
+  engine.each(softmaxes.rows.size(), [=] LF_LAMBDA(int64_t row_id) {
+    losses[row_id] = T(0.5) * losses[row_id] + T(0.5) * column_losses[row_id / n * m + row_id % n];
+  });
 }
 
 template <class Engine, class T>
 void info_nce_backward(Context& context, const PairProblem<T>& problem,
-                       const InfoNceOptions<T>& options, const T* saved, const T* grad_output,
-                       const PairGradients<T>& grads) {
+                       const InfoNceOptions<T>& options, SoftmaxStats<T> stats,
+                       const T* grad_output, const PairGradients<T>& grads) {
   Engine engine(context, problem, {.backward = true, .strict = true});
-  const SoftmaxGradients<T> gradients(context, {problem, options, const_cast<T*>(saved)});
-  const WeighRows<T, false> weigh{gradients, {{grad_output, 0, 1}}};
-  const auto ready = [&](int64_t first, int64_t count) { engine.each_row(first, count, weigh); };
-  finish_scalars(engine, gradients.run(engine, grads, ready));
+  const Softmaxes<T> softmaxes(context, problem, options, stats);
+  const GradCurvSums curv_sums = softmaxes.backward(engine, grads, [&](int64_t, int64_t) {
+    for (const Direction<T>* each : {&softmaxes.rows, &softmaxes.columns}) {
+      RowPass<T>{*each, false, true, {{}, softmaxes.share()}, grad_output, problem.n}.run(
+          engine, 0, each->size());
+    }
+  });
+  if (!grads.curv && !grads.temperature) return;
+  engine.total(
+      max(softmaxes.size(), curv_sums.count),
+      [=] LF_LAMBDA(int64_t index) { return softmaxes.grad_terms(index, curv_sums); },
+      [=] LF_LAMBDA(const LossTotals& totals) { softmaxes.write_scalar_grads(totals, grads); });
+}
+
+// The weight of each row and column in a mean or a sum. A mean leaves out those with no match, and
+// only the device knows how many they are.
+template <class T>
+struct MeanWeights {
+  enum class Known {
+    kOnHost,
+    kFromLabels,
+    kAfterForward,  // which a symmetric loss finishes first
+    kAtEnd,         // so the gradients of the sum are scaled
+  };
+  Known known;
+  Scalar<T> of_row;
+  Scalar<T> of_column;
+  T* found;  // the two, in device memory
+
+  MeanWeights(Context& context, const Softmaxes<T>& softmaxes, bool mean)
+      : known(Known::kOnHost), found(allocate<T>(context, 2)) {
+    const InfoNceOptions<T>& options = softmaxes.rows.options;
+    if (mean && options.positives.x)
+      known = options.symmetric ? Known::kAfterForward : Known::kAtEnd;
+    if (mean && options.target && options.ignore_index != kIgnoreNothing)
+      known = Known::kFromLabels;
+    const bool divides = mean && known == Known::kOnHost;
+    of_row.constant = T(softmaxes.share() / double(divides ? softmaxes.rows.size() : 1));
+    of_column = of_row;
+    if (known == Known::kOnHost || known == Known::kAtEnd) return;
+    of_row.data = found;
+    of_column.data = found + 1;
+  }
+
+  template <class Engine>
+  void count(Engine& engine, const Softmaxes<T>& softmaxes) const {
+    const bool from_labels = known == Known::kFromLabels;
+    T* const out = found;
+    engine.total(
+        softmaxes.size(),
+        [=] LF_LAMBDA(int64_t index) {
+          if (!from_labels) return softmaxes.loss_terms(index);
+          return LossTotals{0, double(softmaxes.rows.has_label(index))};
+        },
+        [=] LF_LAMBDA(const LossTotals& totals) {
+          out[0] = T(softmaxes.share() / totals.rows);
+          out[1] = T(softmaxes.share() / totals.columns);
+        });
+  }
+};
+
+template <class Engine, class T>
+void scale(Engine& engine, T* values, int64_t count, const T* factor) {
+  engine.each(count, [=] LF_LAMBDA(int64_t index) { values[index] *= *factor; });
 }
 
 // The gradient of a reduced loss is known up to a factor, so it is taken in the same call: the rows
-// are prepared once, and an engine may use each product for both passes.
+// are prepared once, and an engine may use each gap for both passes.
 template <class Engine, class T>
 void info_nce_reduced(Context& context, const PairProblem<T>& problem,
                       const InfoNceOptions<T>& options, Reduction reduction, T* loss,
                       const PairGradients<T>& grads) {
+  using Known = typename MeanWeights<T>::Known;
   const bool mean = reduction == Reduction::kMean;
   const bool backward = grads.x || grads.y || grads.curv;
+  const bool weighs = backward || grads.temperature;
+  const Reuse reuse = options.symmetric ? Reuse::kWhole : Reuse::kByRows;
   Engine engine(context, problem,
-                {.backward = backward,
-                 .strict = true,
-                 .reuse = !backward           ? Reuse::kNone
-                          : options.symmetric ? Reuse::kWhole
-                                              : Reuse::kByRows});
-  const int64_t total_rows = problem.batch * problem.n;
-  T* losses = allocate<T>(context, (2 * kStatsPerSoftmax + 1) * total_rows + 1);
-  const Softmaxes<T> softmaxes(problem, options, losses + total_rows + 1);
-  const SoftminEpilogue<T> epilogue = softmaxes.start(context, engine);
-  const SoftmaxGradients<T> gradients(context, softmaxes);
+                {.backward = backward, .strict = true, .reuse = backward ? reuse : Reuse::kNone});
+  Softmaxes<T> softmaxes(context, problem, options, {});
+  const SoftminEpilogue<T> epilogue = softmaxes.start(engine);
+  const MeanWeights<T> weights(context, softmaxes, mean);
 
-  // Only ignored labels can make the number of rows in the mean unknown to the host.
-  Scalar<T> weight{{}, mean ? T(1 / double(total_rows)) : T(1)};
-  const bool may_ignore = options.target && options.ignore_index != kIgnoreNothing;
-  if (mean && may_ignore && (backward || grads.temperature)) {
-    T* found = losses + total_rows;
-    weight.data = found;
-    engine.total(
-        total_rows,
-        [=] LF_LAMBDA(int64_t row_id) {
-          return Totals{.counted = double(softmaxes.counted(row_id))};
-        },
-        [=] LF_LAMBDA(const Totals& totals) { *found = T(1 / totals.counted); });
-  }
-  const WeighRows<T, true> finalize{gradients, weight, epilogue, losses};
-  const ScalarGradients<T> scalars =
-      gradients.run(engine, grads, [&](int64_t first, int64_t count) {
-        fold_softmaxes(engine, epilogue, first, count, finalize);
+  if (weighs && weights.known == Known::kFromLabels) weights.count(engine, softmaxes);
+  const GradCurvSums curv_sums =
+      softmaxes.backward(engine, grads, [&](int64_t first, int64_t count) {
+        const auto run_rows = [&](bool finalize, bool weigh) {
+          RowPass<T>{softmaxes.rows, finalize, weigh, weights.of_row}.run(engine, first, count);
+          RowPass<T>{softmaxes.columns, finalize, weigh, weights.of_column}.run(
+              engine, 0, softmaxes.columns.size());
+        };
+        engine.run_tiles(epilogue);
+        if (!weighs || weights.known != Known::kAfterForward) return run_rows(true, weighs);
+        run_rows(true, false);
+        weights.count(engine, softmaxes);
+        run_rows(false, true);
       });
+
+  const bool scales = weights.known == Known::kAtEnd;
+  T* const factor = weights.found;
   engine.total(
-      scalars.count(),
-      [=] LF_LAMBDA(int64_t row_id) {
-        Totals term = scalars.term(row_id);
-        if (row_id >= total_rows) return term;
-        term.loss = losses[row_id];
-        term.counted = softmaxes.counted(row_id);
-        return term;
+      max(softmaxes.size(), curv_sums.count),
+      [=] LF_LAMBDA(int64_t index) {
+        const LossTotals terms = softmaxes.loss_terms(index);
+        return weighs ? terms + softmaxes.grad_terms(index, curv_sums) : terms;
       },
-      [=] LF_LAMBDA(const Totals& totals) {
-        scalars.finish(totals);
-        *loss = T(mean ? totals.loss / totals.counted : totals.loss);
+      [=] LF_LAMBDA(const LossTotals& totals) {
+        *factor = T(scales && totals.rows > 0 ? 1 / totals.rows : 1);
+        softmaxes.write_scalar_grads(totals, grads, *factor);
+        double sum = totals.row_loss / (mean ? totals.rows : 1);
+        if (softmaxes.columns.size() > 0) sum += totals.column_loss / (mean ? totals.columns : 1);
+        *loss = T(softmaxes.share() * sum);
       });
+  const int64_t width = problem.dim + !grads.space_only;
+  if (scales && grads.x) scale(engine, grads.x, problem.batch * problem.n * width, factor);
+  if (scales && grads.y) scale(engine, grads.y, problem.batch * problem.m * width, factor);
 }
 
 }  // namespace lf::inline LF_TARGET

@@ -5,27 +5,39 @@
 
 namespace lf::inline LF_TARGET {
 
-// An exterior angle needs both ρ_x·ρ_y ∓ x·y, so it is recomputed when either cancels.
+// An exterior angle needs both ρ_x·ρ_y ∓ x·y, so it is recomputed when either cancels. A tile holds
+// the first, which is the angular term; or, for a recomputed entry that `flips`, the second.
+struct Angles {
+  static constexpr bool kFlips = true;
+
+  template <class N>
+  static LF_FN N value(const Polar<N>& /*x*/, const Polar<N>& /*y*/, const N& angular) {
+    return angular;
+  }
+  template <class N>
+  static LF_FN auto cancelled(const Polar<N>& x, const Polar<N>& y, const N& apart,
+                              const N& threshold) {
+    const N scale = PairTerms<N>(x, y).scale;
+    const N norms = x[kNorm] * y[kNorm];
+    return (apart < threshold * scale) | (2 * norms - apart < threshold * (scale + norms));
+  }
+  template <class N>
+  static LF_FN auto flips(const Polar<N>& x, const Polar<N>& y, const N& apart) {
+    return x[kNorm] * y[kNorm] < apart;
+  }
+};
+
 template <class N>
 struct AngleTerms {
   N norms;
-  N apart;  // the angular term
+  N apart;
   N together;
 
-  AngleTerms() = default;
-  LF_FN AngleTerms(const Polar<N>& x, const Polar<N>& y, const N& angular)
-      : norms(x[kNorm] * y[kNorm]), apart(angular), together(2 * norms - angular) {}
-
-  LF_FN auto cancelled(const N& scale, const N& threshold) const {
-    return (apart < threshold * scale) | (together < threshold * (scale + norms));
-  }
-  LF_FN auto flipped() const { return together < apart; }
-  // Takes the smaller of the two from its chord.
-  LF_FN void recompute(const N& exact) {
-    const bool was_flipped = flipped();
-    apart = was_flipped ? 2 * norms - exact : exact;
-    together = was_flipped ? exact : 2 * norms - exact;
-  }
+  template <class Flag>
+  LF_FN AngleTerms(const Polar<N>& x, const Polar<N>& y, const N& value, const Flag& flipped)
+      : norms(x[kNorm] * y[kNorm]),
+        apart(where(flipped, 2 * norms - value, value)),
+        together(where(flipped, value, 2 * norms - value)) {}
 
   // ρ_x·ρ_y·sin θ, for the angle θ at the origin. A chord no longer than the rounding of its ratio
   // counts as none.

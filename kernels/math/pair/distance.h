@@ -5,6 +5,21 @@
 
 namespace lf::inline LF_TARGET {
 
+// What a tile holds for each pair, here its gap, and when that must be recomputed. See also Angles.
+struct Gaps {
+  static constexpr bool kFlips = false;
+
+  template <class N>
+  static LF_FN N value(const Polar<N>& x, const Polar<N>& y, const N& angular) {
+    return PairTerms<N>(x, y).radial + angular;
+  }
+  template <class N>
+  static LF_FN auto cancelled(const Polar<N>& x, const Polar<N>& y, const N& gap,
+                              const N& threshold) {
+    return gap < threshold * PairTerms<N>(x, y).scale;
+  }
+};
+
 // (tanh(δ/2) − δ/2)/δ³, in powers of δ².
 struct GradCurvCoefficients {
   static LF_FN constexpr double at(int k) {
@@ -25,9 +40,8 @@ struct Curvature {
   // sinh(δ)/√κ, which is 1/(∂distance/∂gap).
   template <class N>
   LF_FN N sinh_length(const N& gap) const {
-    // Past this the 2 is lost to rounding, and the product could overflow.
-    return where(gap > N(T(kSingle<T> ? 1e8 : 1e17) / value), root * gap,
-                 sqrt(gap * (value * gap + 2)));
+    // Where the product overflows, sinh and cosh are equal.
+    return minimum(sqrt(gap * (value * gap + 2)), root * gap + inverse_root);
   }
   // e^δ − 1
   template <class N>

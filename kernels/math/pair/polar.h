@@ -6,6 +6,9 @@
 //   ρ_x·ρ_y − x·y = ρ_y·‖z_x‖²/(2ρ_x) + ρ_x·‖z_y‖²/(2ρ_y) − z_x·z_y = scale − z_x·z_y
 //
 // With the mean direction as centre, z is small when the rows bunch up, and so is the cancellation.
+//
+// Several clusters get a centre each. For x about centre a and y about centre b, the scale becomes
+// ρ_y·cross_half(x, b) + ρ_x·cross_half(y, a), which is the same as above when a = b.
 #pragma once
 
 #include <cfloat>
@@ -37,10 +40,14 @@ struct Polar {
 
   template <class M>
   LF_FN Polar<M> as() const {
-    Polar<M> out;
-    LF_UNROLL
-    for (int k = 0; k < kPolarFields; ++k) out.field[k] = field[k];
-    return out;
+    if constexpr (std::is_same_v<M, N>) {
+      return *this;
+    } else {
+      Polar<M> out;
+      LF_UNROLL
+      for (int k = 0; k < kPolarFields; ++k) out.field[k] = M(field[k]);
+      return out;
+    }
   }
 };
 
@@ -80,10 +87,22 @@ LF_FN Polar<F64> make_polar(const Usable& usable, const F64& norm, const F64& sq
            key - rounded_to<T>(key)}};
 }
 
+// Of a row, towards some centre: `squared_z` is taken about that one, which lies at the squared
+// distance `separation` from the row's own.
+LF_FN double cross_half(double norm, double squared_z, double separation) {
+  return norm > 0 ? squared_z / (2 * norm) - norm * separation / 4 : 0;
+}
+
+// A float row so near to its centre's ray lies on it, so duplicates have nothing to recompute.
+template <class T>
+LF_FN bool on_centre(double norm, double squared_z) {
+  return kSingle<T> && squared_z < 1e-28 * norm * norm;
+}
+
 template <class N>
 struct PairTerms {
   N radial;
-  N scale;
+  N scale;  // with each row about its own centre, which bounds the product's terms
   N slope;  // sinh(r_x − r_y)/√κ
 
   LF_FN PairTerms(const Polar<N>& x, const Polar<N>& y) {
@@ -94,8 +113,6 @@ struct PairTerms {
     slope = x_factor + N(0.5) * y_factor;
     scale = x[kHalf] * y[kNorm] + x[kNorm] * y[kHalf];
   }
-
-  LF_FN N gap(const N& product) const { return radial + (scale - product); }
 };
 
 // An entry whose gap is below this share of its scale is recomputed from the rows.
@@ -104,12 +121,16 @@ struct PairTerms {
 // scale. Rounding z adds 2 roundoffs of the scale, and forming the scale 4. Any gap above the
 // threshold is then within the tolerance, and a distance or an angle within half of it.
 template <class T>
+inline constexpr double kGapTolerance = kSingle<T> ? 1.6e-4 : 1e-12;
+template <class T>
 LF_FN T recompute_threshold(double product_error, bool strict) {
-  const double tolerance = kSingle<T> ? 1.6e-4 : 1e-12;
   // A softmax magnifies the error. Unlike a long sum, these roundings often come near their bound.
   const double roundings = strict ? 24 : 6;
-  return T((product_error + roundings * kRoundoff<T>) / tolerance);
+  return T((product_error + roundings * kRoundoff<T>) / kGapTolerance<T>);
 }
+// Added with several centres: a cross half may be negative, though by no more than the row's own.
+template <class T>
+inline constexpr T kCrossThreshold = T(8 * kRoundoff<T> / kGapTolerance<T>);
 
 // Bounds the error of a sum of `dim` products taken in runs of `run`, in any order within a run.
 // Each addition errs by a roundoff of its result, which is at most the sum of its terms'
@@ -174,21 +195,19 @@ struct EntryGrad {
   N log_curv;  // κ·∂loss/∂κ
 };
 
-// A row's gradient is row_weight·x − centre_weight·centre − Σ g·z_other, for each entry's
-// g = EntryGrad::angular. `angular` is Σ g·ρ_other, and `radial` the sum of the radial parts. At
-// the origin the first term vanishes.
+// A row's gradient is row_weight·x − Σ g·y, over the other side's rows y and each entry's
+// g = EntryGrad::angular. That sum is taken as Σ g·z, plus each centre times Σ g·ρ over its rows.
+// `angular` is all of Σ g·ρ, and `radial` the sum of the radial parts.
 struct RowGradient {
   double row_weight;
-  double centre_weight;
 
   LF_FN RowGradient(double norm, double curv, double angular, double radial)
-      : row_weight(norm > 0 ? (angular + radial / sqrt(1 + curv * norm * norm)) / norm : 0),
-        centre_weight(angular) {}
+      : row_weight(norm > 0 ? (angular + radial / sqrt(1 + curv * norm * norm)) / norm : 0) {}
 
   // An unusable row whose entries have no gradient gets zeros, whatever it holds.
   template <class N>
-  LF_FN N element(const N& x, const N& centre, const N& product) const {
-    return (row_weight == 0 ? N(0) : N(row_weight) * x) - N(centre_weight) * centre - product;
+  LF_FN N element(const N& x, const N& others) const {
+    return (row_weight == 0 ? N(0) : N(row_weight) * x) - others;
   }
 };
 

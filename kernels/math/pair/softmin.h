@@ -1,133 +1,163 @@
 // Cross-entropy over the logits −distance/τ, as a mergeable running state.
 //
-// The state leaves the target out. A small loss is then log1p of a small sum, where
-// logsumexp − logit would be rounding noise. Entries arrive as expm1_dist = e^δ − 1, and only their
-// ratios go through the logarithm: far out, a low temperature would magnify the rounding of δ
-// itself.
+// The state keeps a row's matches apart from its other entries. A small loss is then log1p of a
+// small sum, where logsumexp − logit would be rounding noise. Entries arrive as expm1_dist =
+// e^δ − 1, and only their ratios go through the logarithm: far out, a low temperature would magnify
+// the rounding of δ itself.
 #pragma once
 
 #include "kernels/math/scalar/number.h"
 
 namespace lf::inline LF_TARGET {
 
-// The expm1_dist given to entries that a state must skip.
+// The value of an entry that is not there.
 inline constexpr double kSkipped = INFINITY;
 
-// δ − δ_nearest, which is not negative.
+// Gives δ − δ_nearest for an entry, which is not negative.
 template <class N>
-LF_FN N excess_over(const N& nearest, const N& expm1_dist) {
-  return log1p((expm1_dist - nearest) * (1 / (1 + nearest)));
+struct ExcessOver {
+  N nearest;  // an expm1_dist
+  N inverse;
+
+  static LF_FN ExcessOver of(const N& nearest) { return {nearest, 1 / (1 + nearest)}; }
+  LF_FN N operator()(const N& expm1_dist) const { return log1p((expm1_dist - nearest) * inverse); }
+};
+
+// An entry's weight. A number type may have a faster way.
+template <class N>
+LF_FN N decayed(const N& excess, const N& sharpness) {
+  return exp(excess * -sharpness);
 }
 
 // All zeros is the empty state. `sharpness` is 1/(τ·√κ).
 template <class N>
 struct Softmin {
   N nearest;  // an expm1_dist
-  N sum;      // of e = exp(−sharpness·excess)
-  N spread;   // of e·excess
-  N total;    // of δ; only label smoothing reads it
+  N count;
+  N total;   // of the excesses, for label smoothing
+  N spread;  // of weight·excess
+  N other_weights;
+  N match_weights;
+  N match_count;
+  N match_total;
 
-  // Makes `nearest` at most `expm1_dist`, as `add` needs.
-  LF_FN void lower(const N& expm1_dist, const N& sharpness) {
-    const auto empty = sum == N(0);
-    const N before = nearest;
-    nearest = where(empty, expm1_dist, minimum(before, expm1_dist));
-    const N shift = where(empty, N(0), excess_over(nearest, before));
-    const N factor = exp(shift * -sharpness);
-    spread = factor * (spread + sum * shift);
-    sum = factor * sum;
+  LF_FN N nearest_with(const N& expm1_dist) const {
+    return where(count == N(0), expm1_dist, minimum(nearest, expm1_dist));
   }
 
-  // `excess` is that of `expm1_dist`, and `base` is log1p(nearest).
-  LF_FN void add(const N& expm1_dist, const N& excess, const N& base, const N& sharpness) {
-    const auto skipped = expm1_dist == N(kSkipped);
-    const N weight = exp(excess * -sharpness);
-    sum = where(skipped, sum, sum + weight);
-    spread = where(skipped, spread, spread + weight * excess);
-    total = where(skipped, total, total + (base + excess));
+  // Measures the excesses from a nearer entry.
+  LF_FN void rebase(const N& nearer, const N& sharpness) {
+    const N shift = where(count == N(0), N(0), ExcessOver<N>::of(nearer)(nearest));
+    const N factor = decayed(shift, sharpness);
+    nearest = nearer;
+    total = total + count * shift;
+    match_total = match_total + match_count * shift;
+    spread = factor * (spread + (other_weights + match_weights) * shift);
+    other_weights = factor * other_weights;
+    match_weights = factor * match_weights;
   }
 
-  // Adds expm1_dist(0) .. expm1_dist(count − 1). A GPU unrolls the loops this far.
-  template <int Unroll = 1, class F>
-  LF_FN void add_all(int count, const N& sharpness, const F& expm1_dist) {
-    N lowest(kSkipped);
-    LF_UNROLL_BY(Unroll)
-    for (int k = 0; k < count; ++k) lowest = minimum(lowest, expm1_dist(k));
-    lower(lowest, sharpness);
-    const Softmin before = *this;
-    const N base = log1p(nearest);
-    // From zero, so that no long chain of small terms meets the running sums.
-    sum = spread = total = N(0);
-    LF_UNROLL_BY(Unroll)
-    for (int k = 0; k < count; ++k)
-      add(expm1_dist(k), excess_over(nearest, expm1_dist(k)), base, sharpness);
-    add_sums(before);
+  // For an entry that is no match. The caller counts it.
+  LF_FN void add_other(const N& excess, const N& sharpness) {
+    const N weight = decayed(excess, sharpness);
+    total = total + excess;
+    spread = spread + weight * excess;
+    other_weights = other_weights + weight;
   }
 
-  LF_FN void merge(Softmin other, const N& sharpness) {
-    lower(where(other.sum == N(0), N(kSkipped), other.nearest), sharpness);
-    other.lower(nearest, sharpness);
-    add_sums(other);
+  template <class Flag>
+  LF_FN void add(const N& any_excess, const N& sharpness, const Flag& skipped, const Flag& match) {
+    const N excess = where(skipped, N(0), any_excess);
+    const N weight = where(skipped, N(0), decayed(excess, sharpness));
+    const N one = where(skipped, N(0), N(1));
+    count = count + one;
+    total = total + excess;
+    spread = spread + weight * excess;
+    other_weights = where(match, other_weights, other_weights + weight);
+    match_weights = where(match, match_weights + weight, match_weights);
+    match_count = where(match, match_count + one, match_count);
+    match_total = where(match, match_total + excess, match_total);
   }
 
-  // For a state with the same `nearest`.
-  LF_FN void add_sums(const Softmin& other) {
-    sum = sum + other.sum;
-    spread = spread + other.spread;
-    total = total + other.total;
+  // Adds sum(each sum of `other`), a state with the same `nearest`.
+  template <class F>
+  LF_FN void add_others(const Softmin& other, const F& sum) {
+    total = total + sum(other.total);
+    spread = spread + sum(other.spread);
+    other_weights = other_weights + sum(other.other_weights);
+  }
+  template <class F>
+  LF_FN void add_all(const Softmin& other, const F& sum) {
+    add_others(other, sum);
+    count = count + sum(other.count);
+    match_weights = match_weights + sum(other.match_weights);
+    match_count = match_count + sum(other.match_count);
+    match_total = match_total + sum(other.match_total);
   }
 };
 
 // What one softmax leaves for the backward pass.
 template <class N>
 struct SoftmaxSummary {
-  N nearest;            // the target's expm1_dist counts
-  N inverse_partition;  // probability = this · exp(−sharpness·excess)
-  N miss;               // 1 − the target's probability
+  N matches;  // 0 if it is ignored
+  N count;
+  N nearest;
+  N inverse_partition;  // probability = this · weight
+  N miss;               // the probability of the entries that are no match
   N temperature_slope;  // ∂loss/∂τ
 };
 
-// Returns the loss of a row of `count` entries, given the target's expm1_dist.
+// Returns the loss, against a target that is uniform over the matches. With none that is NaN.
 template <class N, class T>
-LF_FN N finalize_softmax(Softmin<N> others, const N& target, T count, T temperature, T sharpness,
-                         T smoothing, SoftmaxSummary<N>& summary) {
-  others.lower(target, N(sharpness));
-  const N excess = excess_over(others.nearest, target);
-  const N hit = exp(excess * -sharpness);
-  const N partition = others.sum + hit;
-  N smoothed(0);
-  if (smoothing > 0) {
-    const N length = log1p(others.nearest) + excess;
-    smoothed = smoothing * ((others.total + length) / count - length);
-  }
-  const N above_mean = (excess * others.sum - others.spread) / partition;
-  summary = {others.nearest, 1 / partition, others.sum / partition,
-             -(above_mean + smoothed) * sharpness / temperature};
-  return (excess + smoothed) * sharpness + log1p(others.sum + (hit - 1));
+LF_FN N finalize_softmax(const Softmin<N>& state, T temperature, T sharpness, T smoothing,
+                         SoftmaxSummary<N>& summary) {
+  const N partition = state.other_weights + state.match_weights;
+  N target_excess = state.match_total / state.match_count;
+  if (smoothing > 0)
+    target_excess = target_excess + smoothing * (state.total / state.count - target_excess);
+  summary = {state.match_count,
+             state.count,
+             state.nearest,
+             1 / partition,
+             state.other_weights / partition,
+             (state.spread / partition - target_excess) * sharpness / temperature};
+  return target_excess * sharpness + log1p(state.other_weights + (state.match_weights - 1));
 }
 
-// One softmax's share of ∂loss/∂distance.
+// One softmax's share of ∂loss/∂distance: flat + soft·weight, with other factors at a match.
 template <class N>
 struct SoftmaxSlope {
-  N nearest;
-  N soft;
+  N nearest;  // as in ExcessOver
+  N inverse;
   N flat;
-  N at_target;
+  N soft;
+  N match_flat;
+  N match_soft;
 
-  LF_FN N elsewhere(const N& expm1_dist, const N& sharpness) const {
+  template <class Flag>
+  LF_FN N at(const N& expm1_dist, const N& sharpness, const Flag& match) const {
     // The clamp drops a NaN, so a row with no weight stays at 0 whatever its distances are.
-    return flat - soft * exp(minimum(N(0), excess_over(nearest, expm1_dist) * -sharpness));
+    const N weight = minimum(N(1), decayed(ExcessOver<N>{nearest, inverse}(expm1_dist), sharpness));
+    return where(match, fma(match_soft, weight, match_flat), fma(soft, weight, flat));
   }
 };
 
-// `weight` is ∂loss/∂(this row's loss), over τ.
+// `grad` is ∂loss/∂(this row's loss), over τ.
 template <class N, class T>
-LF_FN SoftmaxSlope<N> softmax_slope(const SoftmaxSummary<N>& summary, const N& weight, T count,
-                                    T smoothing) {
-  const auto idle = weight == N(0);
-  const N flat = weight * (smoothing / count);
-  return {where(idle, N(0), summary.nearest), where(idle, N(0), weight * summary.inverse_partition),
-          flat, where(idle, N(0), weight * (summary.miss - smoothing) + flat)};
+LF_FN SoftmaxSlope<N> softmax_slope(const SoftmaxSummary<N>& summary, const N& grad, T smoothing) {
+  const auto unless_idle = [&](const N& value) { return where(grad == N(0), N(0), value); };
+  const N flat = grad * (smoothing / summary.count);
+  const N soft = -grad * summary.inverse_partition;
+  // For a single match, 1 − its probability is known without cancellation.
+  const auto single = summary.matches == N(1);
+  const N lacking = where(single, summary.miss - smoothing, (1 - smoothing) / summary.matches);
+  const auto excess = ExcessOver<N>::of(unless_idle(summary.nearest));
+  return {excess.nearest,
+          excess.inverse,
+          unless_idle(flat),
+          unless_idle(soft),
+          unless_idle(grad * lacking + flat),
+          unless_idle(where(single, N(0), soft))};
 }
 
 }  // namespace lf::inline LF_TARGET

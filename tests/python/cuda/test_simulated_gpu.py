@@ -44,7 +44,7 @@ def test_a_kernel_may_read_a_tensors_storage_and_no_further(simulated_gpu):
         # The rows stay as they are, over a storage that has lost its last element.
         x = whole.clone()
         x.untyped_storage().resize_(x.nbytes - 4)
-        with pytest.raises(RuntimeError, match=r"out-of-bounds .* 124 of 124, at `ld.*row_forward"):
+        with pytest.raises(RuntimeError, match=r"out-of-bounds .* 112 of 124, at `ld.*row_forward"):
             lf.project(x)
 
 
@@ -96,8 +96,6 @@ def test_the_counts_report(simulated_gpu, tmp_path, monkeypatch):
     table = (tmp_path / "counts.md").read_text(encoding="utf-8")
     assert re.search(r"\| dist \+ backward \| 128×512 \| 2 \(2\) \| byte \|", table)
     assert re.search(r"\| pairwise_dist \| 128×128×64 \| 3 \(1\) \|.* \| 192 \(64\) \|", table)
-    assert re.search(
-        r"\| `walk_panel<float, StoreEpilogue<float>, 0>` \| 1\d\d \| 74 \| 16 \|", table
-    )
+    assert re.search(r"\| `run_tile<float, StoreEpilogue<0>, 0>` \| 1\d\d \| 74 \| 16 \|", table)
     assert counts.resident_warps(256, 129, 0, 90) == 8
     assert counts.resident_warps(128, 32, 60 << 10, 80) == 8

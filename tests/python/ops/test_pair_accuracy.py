@@ -29,8 +29,11 @@ def assert_loss(backend, x, y, temperature, target=None, distances=ref.pairwise_
     inputs = [x, y, torch.tensor(1.0), torch.tensor(temperature)]
     fused = loss_of(partial(backend, lf.info_nce), target, **options)
     wanted = loss_of(ref.info_nce, target, distances=distances, **options)
-    assert_relative(fused(*inputs), wanted(*inputs), 1e-4, 1e-6)
-    assert_gradients(fused, wanted, inputs)
+    losses = wanted(*inputs)
+    assert_relative(fused(*inputs), losses, 1e-4, 1e-6)
+    # With both signs, the rows' terms of a scalar's gradient may cancel by chance.
+    grad_output = torch.rand(losses.shape, generator=torch.Generator().manual_seed(1))
+    assert_gradients(fused, wanted, inputs, grad_output=grad_output)
 
 
 @cache
