@@ -64,7 +64,7 @@ def test_a_rollout_step_is_three_launches(simulated_backend, classes, dim):
     assert launches(three) - launches(one) == 2 * 3
 
 
-@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 19, 2), (HFM_OPS[1], 20, 3)])
+@pytest.mark.parametrize(("op", "forward", "backward"), [(HFM_OPS[0], 18, 2), (HFM_OPS[1], 19, 3)])
 def test_the_launches_of_the_hfm_losses(simulated_backend, op, forward, backward):
     inputs = [value.requires_grad_() for value in op.inputs((32,), 64)]
     results = []

@@ -31,6 +31,7 @@ FIXED_ONLY = {
     "info_nce on a collapsed batch": (12, 12, 5),
     "info_nce on classes": (12, 12, 5),
     "info_nce on tight clusters": (12, 12, 5),
+    "info_nce on many tight clusters": (12, 12, 5),
     "MERU head's loss": (7, 7, 5),
     "geoopt.RiemannianAdam.step": (6, 5),
     "HFM training step": (4, 5, 8),

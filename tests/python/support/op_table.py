@@ -87,7 +87,7 @@ class Op:
             "t": lambda: torch.rand(*lead, 1),
             "k": lambda: torch.tensor(0.7),
             "T": lambda: torch.tensor(0.6),
-            "B": lambda: torch.tensor(0.9),
+            "B": lambda: torch.tensor(2.5),
         }
         return [makers[letter]().to(device, dtype) for letter in self.arguments]
 
