@@ -121,12 +121,21 @@ struct BackwardEpilogue {
       curv.sinh_length(V::load(values + j)).store(sinh_lengths + j);
     for (int64_t j = 0; kNeedsDistance && j < columns; j += V::kLanes)
       curv.distance(V::load(values + j), sinh_length_at(j)).store(distances + j);
-    const auto weigh = [&, weights = weights, entry_at = tile.entries(weights, i)](const auto& at) {
+    const Weights local = weights;
+    const auto keyed_entry_at = tile.entries(local, i);
+    const auto stage = [&](const auto& at) {
       const int64_t j = at.index - first;
       const V value = V::load(values + j);
-      const V weight =
-          weights.weight(entry_at(at, value), curv.expm1_dist(value, sinh_length_at(j)));
-      at.masked(weight, 0).store(entry_weights + j);
+      return local.stage(keyed_entry_at(at, value), curv.expm1_dist(value, sinh_length_at(j)));
+    };
+    decltype(stage(Lanes<T, true>{})) staged[Tile<T>::kVectors];
+    auto* next = staged;
+    for_each_lanes<T>(
+        columns, [&](const auto& at) { *next++ = stage(at); }, first);
+    next = staged;
+    const auto weigh = [&](const auto& at) {
+      at.masked(local.weight(keyed_entry_at(at, V(0)), *next++), 0)
+          .store(entry_weights + (at.index - first));
     };
     for_each_lanes<T>(columns, weigh, first);
 

@@ -10,6 +10,21 @@
 
 namespace lf::inline LF_TARGET {
 
+// ln(2)^k / k!
+struct PowerOfTwoCoefficients {
+  static constexpr double at(int k) { return k == 0 ? 1 : at(k - 1) * std::numbers::ln2 / k; }
+};
+
+// As in softmin.h, in two thirds of the operations of exp. Below the normal range it gives 0.
+template <class T>
+[[gnu::always_inline]] inline Vec<T> decayed(const Vec<T>& excess, const Vec<T>& sharpness) {
+  using B = FloatBits<T>;
+  const Vec<T> power = minimum(excess * (sharpness * std::numbers::log2e), Vec<T>(B::kBias));
+  const Vec<T> rounded = B::kRounder - power;
+  const Vec<T> fraction = series<PowerOfTwoCoefficients, 7, 14>((B::kRounder - rounded) - power);
+  return fraction * B::from((B::of(rounded) + B::kBias) << B::kFraction);
+}
+
 template <class T>
 struct Tile {
   using V = Vec<T>;

@@ -48,7 +48,8 @@ struct BackwardEpilogue {
       for (int k = 0; k < Tile::kColumns; ++k) {
         const auto entry = entry_at(k, piece.values[k]);
         const auto fast_sinh = tile.curv.sinh_length(entry.value);
-        const N weight = T(weights.weight(entry, tile.curv.expm1_dist(entry.value, fast_sinh)));
+        const auto staged = weights.stage(entry, tile.curv.expm1_dist(entry.value, fast_sinh));
+        const N weight = T(weights.weight(entry, staged));
         const N gap = piece.values[k];
         const N sinh_length = std::is_same_v<N, T> ? tile.curv.sinh_length(gap) : N(T(fast_sinh));
         const EntryGrad<N> grad = entry_grad<Weights::kValue>(

@@ -34,8 +34,9 @@
 //   kth_bound(k)                      no less than the k-th smallest value
 //   select(limit, score, f)           f(score(value), index) for the values up to `limit`
 //
-// The `weights` of a backward pass are keys, with a kValue, and weight(entry, expm1_dist), which
-// gives ∂loss/∂value. If they have a mask(tile), that runs first.
+// The `weights` of a backward pass are keys with a kValue. They give ∂loss/∂value in two steps, for
+// the CPU's sake: weight(entry, stage(entry, expm1_dist)). If they have a mask(tile), that runs
+// first.
 #pragma once
 
 #include <bit>

@@ -40,7 +40,7 @@ struct MatrixWeights : NoKeys {
     return static_cast<const char*>(grad_output.data) + offset * bytes_of<T>(grad_output.format);
   }
   template <class Entry, class N>
-  LF_DEVICE_FN N weight(const Entry& entry, const N& /*expm1_dist*/) const {
+  LF_DEVICE_FN N stage(const Entry& entry, const N& /*expm1_dist*/) const {
     N value;
     with_format<T, decltype(entry.at)::kHalves>(entry.row, grad_output.format, [&](auto* row) {
       // A tile's rows are too short for the hardware's prefetcher.
@@ -48,6 +48,10 @@ struct MatrixWeights : NoKeys {
       value = entry.at.load(row);
     });
     return value;
+  }
+  template <class Entry, class N>
+  LF_DEVICE_FN N weight(const Entry& /*entry*/, const N& loaded) const {
+    return loaded;
   }
 };
 

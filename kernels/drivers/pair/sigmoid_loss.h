@@ -93,8 +93,11 @@ struct SigmoidWeights : IdKeys {
                                             value_at(options.bias), share * inverse};
   }
   template <class Entry, class N>
-  LF_DEVICE_FN N weight(const Entry& entry, const N& expm1_dist) const {
-    const N past_bias = entry.row.sharpness * log1p(expm1_dist) - entry.row.bias;
+  LF_DEVICE_FN N stage(const Entry& entry, const N& expm1_dist) const {
+    return entry.row.sharpness * log1p(expm1_dist) - entry.row.bias;
+  }
+  template <class Entry, class N>
+  LF_DEVICE_FN N weight(const Entry& entry, const N& past_bias) const {
     return entry.row.factor * SigmoidTerm<N>(past_bias, entry.row.id == entry.column).slope;
   }
 };

@@ -178,11 +178,17 @@ struct SoftmaxWeights {
     matching.overwrite_excluded(tile, 0);
   }
   template <class Entry, class N>
-  LF_DEVICE_FN N weight(const Entry& entry, const N& expm1_dist) const {
+  LF_DEVICE_FN auto stage(const Entry& entry, const N& expm1_dist) const {
+    Terms<N, 1 + Symmetric> excesses{{entry.row.slope.excess(expm1_dist)}};
+    if constexpr (Symmetric) excesses.term[1] = entry.column.slope.excess(expm1_dist);
+    return excesses;
+  }
+  template <class Entry, class N, int Count>
+  LF_DEVICE_FN N weight(const Entry& entry, const Terms<N, Count>& excesses) const {
     const auto match = entry.row.id == entry.column.id;
-    N sum = entry.row.slope.at(expm1_dist, N(entry.row.sharpness), match);
-    if constexpr (Symmetric)
-      sum = sum + entry.column.slope.at(expm1_dist, N(entry.row.sharpness), match);
+    const N sharpness = entry.row.sharpness;
+    N sum = entry.row.slope.at(excesses[0], sharpness, match);
+    if constexpr (Symmetric) sum = sum + entry.column.slope.at(excesses[1], sharpness, match);
     return sum;
   }
 };

@@ -134,10 +134,11 @@ struct SoftmaxSlope {
   N match_flat;
   N match_soft;
 
+  LF_FN N excess(const N& expm1_dist) const { return ExcessOver<N>{nearest, inverse}(expm1_dist); }
   template <class Flag>
-  LF_FN N at(const N& expm1_dist, const N& sharpness, const Flag& match) const {
+  LF_FN N at(const N& excess, const N& sharpness, const Flag& match) const {
     // The clamp drops a NaN, so a row with no weight stays at 0 whatever its distances are.
-    const N weight = minimum(N(1), decayed(ExcessOver<N>{nearest, inverse}(expm1_dist), sharpness));
+    const N weight = minimum(N(1), decayed(excess, sharpness));
     return where(match, fma(match_soft, weight, match_flat), fma(soft, weight, flat));
   }
 };
