@@ -20,6 +20,8 @@ class Line {
 
   const Tile& tile_;
   const Keys& keys_;
+  using RowKey = decltype(keys_.row(0, Element<N>{}));
+  using ColumnKey = decltype(keys_.column(0, Element<N>{}));
   const bool exists_;  // the others repeat the last line, to keep their warp whole
   const int own_;
 
@@ -133,9 +135,7 @@ class Line {
     return __shfl_xor_sync(kAllLanes, given, kPartner);
   }
   static __device__ auto* shared_keys() {
-    using Row = decltype(std::declval<Keys>().row(0, Element<N>{}));
-    using Column = decltype(std::declval<Keys>().column(0, Element<N>{}));
-    return Tile::template scratch<std::conditional_t<IsRow, Column, Row>>();
+    return Tile::template scratch<std::conditional_t<IsRow, ColumnKey, RowKey>>();
   }
   __device__ T& value(int index) const {
     return IsRow ? Tile::at(own_, index) : Tile::at(index, own_);

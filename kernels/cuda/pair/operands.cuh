@@ -25,8 +25,10 @@ struct HighLowPlanes {
   __device__ void set(int index, const float (&values)[4]) const {
     const __nv_bfloat162 first = __floats2bfloat162_rn(values[0], values[1]);
     const __nv_bfloat162 second = __floats2bfloat162_rn(values[2], values[3]);
-    const auto bits = [](__nv_bfloat162 pair) { return reinterpret_cast<const unsigned&>(pair); };
-    const auto rest = [&](const float* pair, __nv_bfloat162 rounded) {
+    const auto bits = [](const __nv_bfloat162& pair) {
+      return reinterpret_cast<const unsigned&>(pair);
+    };
+    const auto rest = [&](const float* pair, const __nv_bfloat162& rounded) {
       return bits(
           __floats2bfloat162_rn(pair[0] - __low2float(rounded), pair[1] - __high2float(rounded)));
     };

@@ -242,28 +242,37 @@ class Tile {
     LF_UNROLL
     for (int k = 0; k < kWarpRows * kColumns; ++k)
       signs |= sign_word(pieces[k / kColumns].values[k % kColumns]);
-    LF_KEEP_LOOP
-    for (int bit = 0; signs < 0 && bit < own_rows() * kColumns; ++bit) {
-      T& gap = at(own_top() + bit / kColumns, own_left() + bit % kColumns);
-      if (sign_word(gap) >= 0 || own_left() + bit % kColumns >= columns) continue;
-      gap = -gap;
-      recomputed |= std::uint64_t{1} << bit;
+    if (signs >= 0) return;
+    LF_UNROLL
+    for (int r = 0; r < kWarpRows; ++r) {
+      unsigned bits = 0;
+      LF_UNROLL
+      for (int k = 0; k < kColumns; ++k) bits |= sign_word(pieces[r].values[k]) < 0 ? 1U << k : 0;
+      if (r < own_rows()) recomputed |= std::uint64_t{bits & inside()} << r * kColumns;
     }
+    for_each_recomputed([](int i, int j) { at(i, j) = -at(i, j); });
   }
 
   // A gap that was recomputed is kept with a minus sign.
   __device__ __forceinline__ void write_panel() const {
-    T* const first = panel.values + in_panel(own_top(), own_left());
-    T* to = first;
+    T* to = panel.values + in_panel(own_top(), own_left());
     const int count = own_left() < columns ? own_rows() : 0;
     LF_UNROLL_BY(4)
     for (int r = 0; r < count; ++r, to += panel.stride)
       *reinterpret_cast<Own*>(to) = own(own_top() + r);
+    for_each_recomputed([&](int i, int j) { panel.values[in_panel(i, j)] = -at(i, j); });
+  }
+
+  template <class F>
+  __device__ __forceinline__ void for_each_recomputed(const F& body) const {
     for (std::uint64_t bits = recomputed; bits != 0; bits &= bits - 1) {
       const int bit = __ffsll(static_cast<long long>(bits)) - 1;
-      first[bit / kColumns * panel.stride + bit % kColumns] =
-          -at(own_top() + bit / kColumns, own_left() + bit % kColumns);
+      body(own_top() + bit / kColumns, own_left() + bit % kColumns);
     }
+  }
+  // A bit for each of this thread's columns that is within the tile's edge.
+  __device__ unsigned inside() const {
+    return (1U << max(0, min(kColumns, columns - own_left()))) - 1;
   }
 
   static __device__ int sign_word(float value) { return __float_as_int(value); }
@@ -274,7 +283,6 @@ class Tile {
   __device__ __forceinline__ void convert(const F& value_of) {
     const T threshold =
         operands.threshold + (operands.centres.count(batch) > 1 ? kCrossThreshold<T> : 0);
-    const unsigned inside = (1U << max(0, min(kColumns, columns - own_left()))) - 1;
     for_each_own_row([&](int r, const Polar<T>& x, const Polar<T>(&y)[kColumns]) {
       Own piece = own(own_top() + r);
       bool any = false;
@@ -289,7 +297,7 @@ class Tile {
       LF_UNROLL
       for (int k = 0; k < kColumns; ++k)
         bits |= Measure::cancelled(x, y[k], piece.values[k], threshold) ? 1U << k : 0;
-      recomputed |= std::uint64_t{bits & inside} << r * kColumns;
+      recomputed |= std::uint64_t{bits & inside()} << r * kColumns;
     });
   }
 

@@ -49,7 +49,7 @@ LF_FN auto are_neighbours(const N& product, const N& squares) {
   return product > N(0.46F) * squares;
 }
 
-// The first row of a cluster stands for it. Pairs also come by chance.
+// The first row of a cluster stands for it.
 LF_FN int cluster_size(int k, SampleSet neighbours) {
   const SampleSet earlier = (SampleSet{1} << k) - 1;
 #ifdef __CUDA_ARCH__
@@ -57,16 +57,20 @@ LF_FN int cluster_size(int k, SampleSet neighbours) {
 #else
   const int size = std::popcount(neighbours);
 #endif
-  return (neighbours & earlier) == 0 && size >= 3 ? size : 0;
+  return (neighbours & earlier) == 0 && size >= 2 ? size : 0;
 }
 
 // The centre that sample row k supplies, the largest cluster first; 0 if it supplies none.
 LF_FN int centre_from(int k, const int* cluster_sizes) {
   if (cluster_sizes[k] == 0) return 0;
   int centre = 1;
-  for (int other = 0; other < kCentreSample; ++other)
+  int largest = 0;
+  for (int other = 0; other < kCentreSample; ++other) {
     centre += cluster_sizes[other] + int{other < k} > cluster_sizes[k];
-  return centre < kMaxCentres ? centre : 0;
+    largest = max(largest, cluster_sizes[other]);
+  }
+  // Pairs also come by chance, so they alone do not make a batch pay for several centres.
+  return largest > 2 && centre < kMaxCentres ? centre : 0;
 }
 
 struct CentreTable {
