@@ -13,19 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats  # type: ignore[import-untyped, unused-ignore]
 from sklearn.datasets import load_digits
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, StandardScaler
 from tqdm.auto import tqdm
 
 from lorentzflow.cli.feature_files import read_features
 from lorentzflow.hfm import HFMClassifier
-from lorentzflow.hfm.evaluation import entanglement_rate, few_shot_split, nearest_class_mean
+from lorentzflow.hfm.baselines import linear_probe, nearest_class_mean
+from lorentzflow.hfm.evaluation import entanglement_rate, few_shot_split
 from lorentzflow.hfm.inputs import Array
 
 SHOTS = (1, 4, 16)
 SEEDS = (0, 1, 2)
-PROBE_C = 100.0
 VARIANTS: dict[str, dict[str, Any]] = {
     "alignment": {"flow": False, "stopping": False},
     "+ flow": {"stopping": False},
@@ -54,12 +51,11 @@ def run_split(
 ) -> Iterator[Result]:
     train, test = few_shot_split(labels, shots, seed)
     x, y, queries, answers = features[train], labels[train], features[test], labels[test]
-    correct = nearest_class_mean(x, y, queries) == answers
-    yield Result("nearest class mean", shots, float(correct.mean()))
-    probe = make_pipeline(  # on centred unit features
-        StandardScaler(with_std=False), Normalizer(), LogisticRegression(C=PROBE_C, max_iter=1000)
-    )
-    yield Result("linear probe", shots, probe.fit(x, y).score(queries, answers))
+    for method, baseline in (
+        ("nearest class mean", nearest_class_mean),
+        ("linear probe", linear_probe),
+    ):
+        yield Result(method, shots, float(np.mean(baseline(x, y, queries) == answers)))
 
     trained: dict[str, HFMClassifier] = {}
     for method, options in VARIANTS.items():

@@ -22,7 +22,8 @@ from torch.nn.functional import normalize
 from tqdm.auto import tqdm
 
 from lorentzflow.hfm import HFMClassifier
-from lorentzflow.hfm.evaluation import few_shot_split, nearest_class_mean
+from lorentzflow.hfm.baselines import nearest_class_mean
+from lorentzflow.hfm.evaluation import few_shot_split
 
 BATCH = 16
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}

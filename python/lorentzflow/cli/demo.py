@@ -15,8 +15,9 @@ from torch import Tensor
 from lorentzflow import Rollout, build_info
 from lorentzflow._devices import pick_device
 from lorentzflow.cli.plain_geometry import PlainHyperboloid
+from lorentzflow.hfm.baselines import nearest_class_mean
 from lorentzflow.hfm.classifier import HFMClassifier
-from lorentzflow.hfm.evaluation import few_shot_split, nearest_class_mean
+from lorentzflow.hfm.evaluation import few_shot_split
 from lorentzflow.hfm.inputs import Array
 from lorentzflow.hfm.spaces import Hyperboloid
 

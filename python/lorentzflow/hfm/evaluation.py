@@ -1,4 +1,4 @@
-"""Few-shot splits, the nearest-class-mean baseline and the trajectory entanglement rate."""
+"""Few-shot splits and the trajectory entanglement rate."""
 
 import numpy as np
 import torch
@@ -22,15 +22,6 @@ def few_shot_split(labels: Array, shots: int, seed: int) -> tuple[Array, Array]:
         chosen.append(generator.permutation(rows)[:shots])
     train = np.concatenate(chosen)
     return train, np.setdiff1d(np.arange(len(labels)), train)
-
-
-def nearest_class_mean(features: Array, labels: Array, queries: Array) -> Array:
-    """For each query, the label whose mean feature is nearest, in the Euclidean norm."""
-    classes: Array = np.unique(labels)
-    means = np.stack([features[labels == label].mean(axis=0) for label in classes])
-    distances = torch.cdist(inputs.as_matrix(queries, "queries"), inputs.as_matrix(means, "means"))
-    nearest: Array = classes[distances.argmin(dim=1).numpy()]
-    return nearest
 
 
 def entanglement_rate(classifier: HFMClassifier, features: Array, labels: Array) -> float:
