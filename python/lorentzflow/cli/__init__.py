@@ -9,6 +9,8 @@ from pathlib import Path
 from lorentzflow import build_info
 from lorentzflow._extras import MissingExtraError, needs_extra
 
+_SOURCES = "A file is .npz, .npy, .pt, .pth or .safetensors. FILE:NAME picks one of its arrays."
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
@@ -51,12 +53,14 @@ def _parser() -> argparse.ArgumentParser:
     hfm.set_defaults(run=_hfm)
     actions = hfm.add_subparsers(dest="action", required=True)
 
-    train = actions.add_parser("train", help="fit a classifier and save it")
-    train.add_argument(
-        "data", type=Path, help=".npz with features and labels; optionally prototypes and classes"
-    )
+    train = actions.add_parser("train", help="fit a classifier and save it", epilog=_SOURCES)
+    train.add_argument("data", help="features; optionally labels, prototypes and a test split")
     train.add_argument("--model", type=Path, required=True, help="the .safetensors file to write")
-    train.add_argument("--test", type=Path, help=".npz with features and labels to score")
+    _add_labels_and_layout(train, "--", "data")
+    train.add_argument("--test", metavar="FILE", help="features to score; optionally their labels")
+    _add_labels_and_layout(train, "--test-", "--test")
+    train.add_argument("--prototypes", metavar="FILE", help="a vector a class, such as its text's")
+    _add_layout(train, "--prototypes-", "--prototypes")
     train.add_argument(
         "--set",
         action="append",
@@ -64,11 +68,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="an option of HFMClassifier, such as flow_updates=3000; may be repeated",
     )
-    train.add_argument("--quiet", action="store_true", help="show no progress bar")
+    train.add_argument("--quiet", action="store_true", help="show no progress bar or table")
+    train.add_argument(
+        "--no-baselines", action="store_true", help="skip zero-shot, class mean and linear probe"
+    )
 
-    predict = actions.add_parser("predict", help="label features with a saved classifier")
-    predict.add_argument("data", type=Path, help=".npz with features; optionally labels to score")
+    predict = actions.add_parser(
+        "predict", help="label features with a saved classifier", epilog=_SOURCES
+    )
+    predict.add_argument("data", help="features; optionally labels to score")
     predict.add_argument("--model", type=Path, required=True, help="the .safetensors file to read")
+    _add_labels_and_layout(predict, "--", "data")
 
     for action in (train, predict):
         action.add_argument("--plot", type=Path, help="draw trajectories to a .png, .svg or .pdf")
@@ -76,3 +86,18 @@ def _parser() -> argparse.ArgumentParser:
     for command in (demo, train, predict):
         command.add_argument("--device", help="cpu or cuda; by default the GPU, if there is one")
     return parser
+
+
+def _add_labels_and_layout(parser: argparse.ArgumentParser, prefix: str, owner: str) -> None:
+    parser.add_argument(
+        f"{prefix}labels", metavar="FILE", help=f"labels or one-hot rows, if {owner} has none"
+    )
+    _add_layout(parser, prefix, owner)
+
+
+def _add_layout(parser: argparse.ArgumentParser, prefix: str, owner: str) -> None:
+    parser.add_argument(
+        f"{prefix}layout",
+        choices=["rows", "columns"],
+        help=f"which are the vectors of {owner}; needed only for a square matrix",
+    )

@@ -3,18 +3,19 @@
 import argparse
 import json
 import os
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-# Imported here, though used elsewhere, so that a missing one shows before training and not after.
-import safetensors  # noqa: F401
+from torch import Tensor
 
 from lorentzflow._devices import pick_device
-from lorentzflow.cli.feature_files import FeatureFile, blaming, read_features, read_labels
+from lorentzflow.cli.array_files import split_source
+from lorentzflow.cli.comparison import baseline_accuracies, print_comparison
+from lorentzflow.cli.feature_files import Reader, Samples, TrainingSet
+from lorentzflow.cli.messages import blaming, note
+from lorentzflow.cli.orientation import Layout
 from lorentzflow.hfm import inputs, picture
 from lorentzflow.hfm.classifier import HFMClassifier
 from lorentzflow.hfm.inputs import Array
@@ -27,51 +28,62 @@ def train(options: argparse.Namespace) -> None:
         device=pick_device(options.device),
         verbose=not options.quiet,
     )
-    _check_outputs(options, [options.model, options.plot], [options.data, options.test])
+    sources = [options.data, options.labels, options.test, options.test_labels, options.prototypes]
+    _check_outputs(options, [options.model, options.plot], sources)
     if options.plot:
         picture.check_drawable(classifier, options.plot)
-    data = read_features(options.data, need_labels=True, with_prototypes=True)
-    assert data.labels is not None
-    _note_unused(options.data, data)
-    test = None
-    if options.test:
-        test = read_features(options.test, need_labels=True, width=data.features.size(1))
-        assert test.labels is not None
-        with blaming(options.data):
-            classes, _ = inputs.encode_labels(data.labels)
-        with blaming(options.test):
-            inputs.known_indices(test.labels, classes)
+    data, prototypes, test = _read_for_training(options)
 
-    with blaming(options.data):
-        classifier.fit(data.features, data.labels, data.prototypes)
+    with blaming(data.entry.file.path):
+        classifier.fit(data.features, data.labels, prototypes)
     classifier.save(options.model)
-    result = {
+    splits = {"train": Samples(data.entry, data.features, data.labels)}
+    splits |= {"test": test} if test else {}
+    result: dict[str, Any] = {
         "model": str(options.model),
         "classes": classifier.classes_.tolist(),
-        "prototypes": "class means" if data.prototypes is None else "given",
+        "prototypes": "class means" if prototypes is None else "given",
         "curvature": classifier.curv_,
-        "train": _classify(classifier, data)[1],
+        **{name: _classify(classifier, samples)[1] for name, samples in splits.items()},
     }
-    if test:
-        with blaming(options.test):
-            result["test"] = _classify(classifier, test)[1]
-    _report(result, classifier, test or data, options.plot)
+    scored_on = "test" if test else "train"
+    scored, accuracies = splits[scored_on], {}
+    if not options.no_baselines:
+        accuracies = baseline_accuracies(data, prototypes, scored)
+        result["baselines"] = {"scored_on": scored_on, **accuracies}
+    if not options.quiet:
+        title = f"Accuracy on the {len(scored.features)} {scored_on} rows of {scored.entry}"
+        print_comparison(title, {**accuracies, "HFM": result[scored_on]["accuracy"]})
+    _report(result, classifier, scored, options.plot)
 
 
 def predict(options: argparse.Namespace) -> None:
-    _check_outputs(options, [options.plot], [options.data, options.model])
+    _check_outputs(options, [options.plot], [options.data, options.labels, options.model])
     classifier = HFMClassifier.load(options.model, options.device)
     if options.plot:
         picture.check_drawable(classifier, options.plot)
-    data = read_features(options.data, need_labels=False, width=classifier.n_features_in_)
-    if "labels" in data.unused:
-        data = data._replace(labels=_labels_to_score(options.data, data, classifier.classes_))
-    else:
-        _note_unused(options.data, data)
-    with blaming(options.data):
-        labels, summary = _classify(classifier, data)
+    reader, layout = Reader(), Layout("--layout", options.layout)
+    data = reader.queries(
+        options.data, options.labels, layout, classifier.n_features_in_, classifier.classes_
+    )
+    reader.note_unused()
+    labels, summary = _classify(classifier, data)
     result = {**summary, "predictions": [inputs.decoded(label) for label in labels.tolist()]}
     _report(result, classifier, data, options.plot)
+
+
+def _read_for_training(
+    options: argparse.Namespace,
+) -> tuple[TrainingSet, Tensor | None, Samples | None]:
+    """Everything is read and checked first, so that no mistake shows only after training."""
+    reader = Reader()
+    data = reader.training_set(options.data, options.labels, Layout("--layout", options.layout))
+    layout = Layout("--prototypes-layout", options.prototypes_layout)
+    prototypes = reader.prototypes(data, options.prototypes, layout)
+    layout = Layout("--test-layout", options.test_layout)
+    test = reader.test_set(data, options.test, options.test_labels, layout)
+    reader.note_unused()
+    return data, prototypes, test
 
 
 def _parse_settings(assignments: list[str]) -> dict[str, Any]:
@@ -93,10 +105,10 @@ def _parse_settings(assignments: list[str]) -> dict[str, Any]:
 
 
 def _check_outputs(
-    options: argparse.Namespace, outputs: list[Path | None], sources: list[Path | None]
+    options: argparse.Namespace, outputs: list[Path | None], sources: list[str | Path | None]
 ) -> None:
     """Before any work is done, so that none is lost."""
-    taken = {path.resolve() for path in sources if path}
+    taken = {split_source(source)[0].resolve() for source in sources if source}
     for path in filter(None, outputs):
         if path.resolve() in taken:
             raise ValueError(f"{path} is named twice; an output needs a file of its own")
@@ -109,26 +121,15 @@ def _check_outputs(
             raise ValueError(f"{path} exists; pass --force to replace it")
 
 
-def _note_unused(path: Path, data: FeatureFile) -> None:
-    if data.unused:  # perhaps a misspelt "prototypes" or "labels"
-        print(f"note: {path}: ignoring {', '.join(data.unused)}", file=sys.stderr)
-
-
-def _labels_to_score(path: Path, data: FeatureFile, classes: Array) -> Array | None:
-    """Unlabelled data often carries placeholders, such as -1 or NaN, and predictions need none."""
-    try:
-        labels = read_labels(path, len(data.features))
-        inputs.known_indices(labels, classes)
-    except ValueError as error:
-        print(f"note: {path}: no accuracy, since {error}", file=sys.stderr)
-        return None
-    return labels
-
-
-def _classify(classifier: HFMClassifier, data: FeatureFile) -> tuple[Array, dict[str, Any]]:
+def _classify(classifier: HFMClassifier, data: Samples) -> tuple[Array, dict[str, Any]]:
     """Each row's label, and a summary."""
-    index, steps, diverged = classifier._collect(data.features, "prediction", "steps", "diverged")
-    summary = {
+    path = data.entry.file.path
+    with blaming(path):
+        index, steps, diverged = classifier._collect(
+            data.features, "prediction", "steps", "diverged"
+        )
+    summary: dict[str, Any] = {
+        "source": str(data.entry),
         "rows": len(data.features),
         "mean_steps": float(steps.mean()),
         "diverged": int(diverged.sum()),
@@ -136,12 +137,16 @@ def _classify(classifier: HFMClassifier, data: FeatureFile) -> tuple[Array, dict
     if data.labels is not None:
         wanted = inputs.known_indices(data.labels, classifier.classes_)
         summary["accuracy"] = float(np.mean(index == wanted))
-        summary["unknown_labels"] = int(np.sum(wanted < 0))
+        summary["unknown_labels"] = unknown = int(np.sum(wanted < 0))
+        if unknown:
+            note(
+                path, f"{unknown} of {len(wanted)} labels are no training class, and count as wrong"
+            )
     return classifier.classes_[index], summary
 
 
 def _report(
-    result: dict[str, Any], classifier: HFMClassifier, data: FeatureFile, plot: Path | None
+    result: dict[str, Any], classifier: HFMClassifier, data: Samples, plot: Path | None
 ) -> None:
     print(json.dumps(result, indent=2, default=str), flush=True)
     if plot:

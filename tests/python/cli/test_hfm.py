@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ import torch
 from matplotlib.image import imread
 
 import lorentzflow as lf
-from lorentzflow.cli import main
-from lorentzflow.hfm import HFMClassifier, picture
+from lorentzflow.cli import comparison, main
+from lorentzflow.hfm import HFMClassifier, baselines, picture
 
 Y = np.tile([2, 0, 1], 8)
 X = np.eye(3, 6)[Y] + 0.1 * np.random.default_rng(0).normal(size=(24, 6))
@@ -110,11 +111,11 @@ def test_classes_say_whose_each_prototype_is(run):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"features": None, "X": X}, "no array is named 'features' (found: labels, X)"),
-        ({"labels": None}, "no array is named 'labels'"),
+        ({"features": None, "Z": X}, "no array is named 'features' or the like (found: labels, Z)"),
+        ({"labels": None}, "no labels go with features (found: features)"),
         ({"features": np.where(Y[:, None] == 1, np.nan, X)}, "NaN or infinity in rows 2, 5"),
         ({"features": X[:0], "labels": Y[:0]}, "no rows"),
-        ({"features": X.T}, "labels must have shape (6,)"),
+        ({"features": X[:20]}, "labels must have shape (20,)"),
         ({"labels": np.zeros(24, int)}, "only one class, 0"),
         ({"labels": NAMES[Y].astype(object)}, "np.asarray(labels, dtype=str)"),
         ({"prototypes": np.eye(3, 4)}, "prototypes have width 4"),
@@ -150,9 +151,9 @@ def test_other_files_are_named(run):
     for data, message in [
         (whole[:700], "truncated or damaged"),
         (whole[:500] + b"\0" * 8 + whole[508:], "truncated or damaged"),
-        (b"", "not an .npz"),
+        (b"", "truncated or damaged"),
         (b"1,2,3\n", "not an .npz"),
-        (Path("one.npy").read_bytes(), "a single .npy array"),
+        (Path("one.npy").read_bytes(), "(found: a single array); pass --labels"),
     ]:
         Path("data.npz").write_bytes(data)
         assert message in run(TRAIN, fails=True)
@@ -168,6 +169,7 @@ def test_other_files_are_named(run):
         ("--test named.npz", "named.npz: none of the labels"),
         ("--model nowhere/model", "the folder is missing"),
         ("--model data.npz --force", "named twice"),
+        ("--test-labels named.npz:labels --model named.npz --force", "named twice"),
         ("--plot disk.doc", "must end in .png"),
         ("--plot disk.png --set geometry=euclidean", "needs geometry 'hyperbolic'"),
     ],
@@ -178,6 +180,35 @@ def test_mistakes_show_before_training(run, extra, message):
     error = run(f"{TRAIN} {extra}", fails=True)
     assert error.startswith("error: ")
     assert message in error
+
+
+def test_the_baselines_are_scored_on_the_test_rows_if_there_are_any(run):
+    np.savez("data.npz", features=X, labels=NAMES[Y], prototypes=np.eye(3, 6)[[0, 2, 1]])
+    np.savez("test.npz", features=X[:4], labels=["café", "ant", "bee", "dog"])
+    result = run(f"{TRAIN} --test test.npz")
+    expected = {"scored_on": "test", "zero_shot": 0.25, "class_mean": 0.75, "linear_probe": 0.75}
+    assert result["baselines"] == expected
+    assert "linear probe   75.0%" in result["stderr"]
+    assert "1 of 4 labels are no training class" in result["stderr"]
+
+    np.savez("data.npz", features=X, labels=Y)
+    expected = {"scored_on": "train", "zero_shot": None, "class_mean": 1, "linear_probe": 1}
+    assert run(f"{TRAIN} --force")["baselines"] == expected
+    assert "baselines" not in run(f"{TRAIN} --force --no-baselines")
+
+
+def test_a_baseline_never_costs_the_model(run, monkeypatch):
+    monkeypatch.setattr(baselines, "linear_probe", Mock(side_effect=KeyboardInterrupt))
+    assert main(["hfm", *TRAIN.split()]) == 130
+    assert run("predict data.npz --model model")["accuracy"] == 1
+
+    monkeypatch.setattr(baselines, "linear_probe", Mock(side_effect=MemoryError))
+    result = run(f"{TRAIN} --force")
+    assert (result["baselines"]["class_mean"], result["baselines"]["linear_probe"]) == (1, None)
+    assert "no linear probe, which failed: MemoryError" in result["stderr"]
+
+    monkeypatch.setattr(comparison, "MAX_PROBE_SIZE", X.size)
+    assert "no linear probe, which is slow" in run(f"{TRAIN} --force")["stderr"]
 
 
 def test_a_model_is_replaced_only_by_force(run):
