@@ -1,4 +1,4 @@
-"""Guided sampling of flow models in flat space, and the geometry of their trajectories."""
+"""Guided sampling of flow models, flat or hyperbolic, and the geometry of their paths."""
 
 from lorentzflow.flow.guidance import Student, guided_step
 from lorentzflow.flow.paths import PathStats, PathTracker, distance, path_stats

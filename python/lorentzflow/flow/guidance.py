@@ -77,10 +77,10 @@ class Student(nn.Module):
         self.field = field
         self.guidance = float(guidance)
 
-    def forward(self, z: Tensor, t: Tensor, *cond: Any) -> Tensor:
+    def forward(self, z: Tensor, t: Tensor, *cond: Any, **keywords: Any) -> Tensor:
         if self.guidance != 1 and _watch.on:
             _watch.guidance = self.guidance
-        return self.field(z, t, *cond)
+        return self.field(z, t, *cond, **keywords)
 
     def get_extra_state(self) -> float:
         return self.guidance

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from lorentzflow._checks import described, require_batch, require_choice
-from lorentzflow._native import DECLARATIONS, call
+from lorentzflow._fields import time_dtype
+from lorentzflow._native import DECLARATIONS, Scalar, call
+from lorentzflow.flow._spaces import normal_coordinates, require_points
 
 Lengths: TypeAlias = Tensor | Sequence[int] | None
 
@@ -35,7 +37,9 @@ class PathStats(NamedTuple):
     """``(T, B)``: the arc length up to each state."""
 
 
-def path_stats(states: Tensor, lengths: Lengths = None, *, norm: str = "euclidean") -> PathStats:
+def path_stats(
+    states: Tensor, lengths: Lengths = None, *, norm: str = "euclidean", curv: Scalar | None = None
+) -> PathStats:
     """The statistics of ``states``, shape ``(T, B, ...)``, in one pass.
 
     Args:
@@ -43,20 +47,35 @@ def path_stats(states: Tensor, lengths: Lengths = None, *, norm: str = "euclidea
             Later frames are not read.
         norm: ``"euclidean"`` over all of a sample's values; or ``"rms"``, the root mean square
             over valid frames and joints of the norm along the last dimension.
+        curv: the states are points ``(T, B, ..., D+1)``, and each step is a geodesic. Lengths and
+            angles are then the hyperboloid's, so that a geodesic counts as straight.
 
     >>> corner = path_stats(torch.tensor([[[0.0, 0.0]], [[3.0, 0.0]], [[3.0, 4.0]]]))
     >>> corner.arc_to_chord, corner.max_turn
     (tensor([1.4000]), tensor([1.5708]))
     """
+    if curv is not None:
+        require_batch("path_stats", "states", states)
+        tracker = PathTracker(lengths, norm=norm, curv=curv)
+        for state in states:
+            tracker.update(state)
+        return tracker.result()
     measures = _measure("path_stats", (states,), lengths, norm)
     return _summarise(measures[:, :-1], measures[_LENGTH, -1])
 
 
-def distance(a: Tensor, b: Tensor, lengths: Lengths = None, *, norm: str = "euclidean") -> Tensor:
+def distance(
+    a: Tensor,
+    b: Tensor,
+    lengths: Lengths = None,
+    *,
+    norm: str = "euclidean",
+    curv: Scalar | None = None,
+) -> Tensor:
     """``(B,)``: the distance between two states of shape ``(B, ...)``, as in :func:`path_stats`."""
     require_batch("distance", "a", a)
     require_batch("distance", "b", b)
-    return _measure("distance", (a, b), lengths, norm)
+    return _measure("distance", (a, b), lengths, norm, curv)
 
 
 class PathTracker:
@@ -68,9 +87,11 @@ class PathTracker:
     tensor([0.0000, 1.0000, 1.5000])
     """
 
-    def __init__(self, lengths: Lengths = None, *, norm: str = "euclidean") -> None:
+    def __init__(
+        self, lengths: Lengths = None, *, norm: str = "euclidean", curv: Scalar | None = None
+    ) -> None:
         require_choice("PathTracker", "norm", norm, _NORMS)
-        self._lengths, self._norm = lengths, norm
+        self._lengths, self._norm, self._curv = lengths, norm, curv
         self._held: tuple[Tensor, Tensor, Tensor] | None = None  # first, second to last, last
         self._steps: list[Tensor] = []
         self._began_in_graph = False
@@ -95,7 +116,7 @@ class PathTracker:
             raise ValueError(
                 f"PathTracker: state must keep the shape {list(last.shape)}, got {described(state)}"
             )
-        self._steps.append(_measure("path_step", (state, last, before), self._lengths, self._norm))
+        self._steps.append(self._step(state, last, before))
         self._held = (first, last, state)
 
     def result(self) -> PathStats:
@@ -103,8 +124,11 @@ class PathTracker:
         if self._held is None:
             raise ValueError("PathTracker: result() needs at least one state, from update()")
         first, _, last = self._held
-        chord = _measure("path_step", (last, first, first), self._lengths, self._norm)
+        chord = self._step(last, first, first)
         return _summarise(torch.cat([*self._steps, chord], 1)[:, :-1], chord[_LENGTH, 0])
+
+    def _step(self, *states: Tensor) -> Tensor:
+        return _measure("path_step", states, self._lengths, self._norm, self._curv)
 
 
 def as_lengths(lengths: Lengths, clips: Tensor) -> Tensor | None:
@@ -119,12 +143,28 @@ def masked_call(op: str, tensors: tuple[Tensor, ...], lengths: Lengths, **option
     return call(op, (*tensors, as_lengths(lengths, tensors[0])), (), **options)
 
 
-def _measure(op: str, states: tuple[Tensor, ...], lengths: Lengths, norm: str) -> Tensor:
+def _measure(
+    op: str, states: tuple[Tensor, ...], lengths: Lengths, norm: str, curv: Scalar | None = None
+) -> Tensor:
     require_choice(DECLARATIONS[op][0], "norm", norm, _NORMS)
+    if curv is not None:
+        states = _flattened(DECLARATIONS[op][0], states, curv)
     # With a gradient to record, the op would take its slow composite.
     if is_compiling() or any(getattr(x, "requires_grad", False) for x in states):
         states = tuple(x.detach() if isinstance(x, Tensor) else x for x in states)
     return masked_call(op, states, lengths, rms=norm == "rms")
+
+
+def _flattened(op: str, states: tuple[Tensor, ...], curv: Scalar) -> tuple[Tensor, ...]:
+    """Flat states with the same distances from the second, and the same angle at it."""
+    centre = states[1].to(time_dtype(states[1].dtype))
+    require_points(op, "a state", centre, curv)
+    if states[0].shape != centre.shape:
+        raise ValueError(
+            f"{op}: states must have one shape, got {described(states[0])} and {described(centre)}"
+        )
+    first, *others = (normal_coordinates(centre, x, curv) for x in (states[0], *states[2:]))
+    return first, torch.zeros_like(first), *others
 
 
 def _summarise(steps: Tensor, chord: Tensor) -> PathStats:

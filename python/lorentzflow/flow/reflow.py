@@ -1,14 +1,16 @@
 """Training pairs for reflow, which straightens a field by teaching it its own endpoints."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lorentzflow._checks import described, require_batch, require_cond, require_count
+from lorentzflow._checks import described, require_batch, require_count
+from lorentzflow._native import Scalar
+from lorentzflow.flow._conditions import Cond, entries, paired, require_arguments
+from lorentzflow.flow._velocity import Field, Guidance
 from lorentzflow.flow.guidance import Student, built_in_guidance, students_called
-from lorentzflow.flow.sampling import Field, sample
+from lorentzflow.flow.sampling import sample
 
 
 class ReflowPairs(NamedTuple):
@@ -17,6 +19,7 @@ class ReflowPairs(NamedTuple):
     noise: Tensor
     samples: Tensor
     guidance: float
+    """Of a function of time, the value furthest from 1."""
 
     def student(self, field: Field) -> Student:
         """Wraps the field that learns these pairs, so that it is never guided a second time."""
@@ -27,8 +30,9 @@ def reflow_pairs(
     field: Field,
     noise: Tensor,
     *,
-    guidance: float = 1.0,
-    cond: Sequence[Tensor] = (),
+    guidance: Guidance = 1.0,
+    cond: Cond = (),
+    null_cond: Cond | None = None,
     batch_size: int = 256,
     **options: Any,
 ) -> ReflowPairs:
@@ -36,21 +40,44 @@ def reflow_pairs(
 
     Each tensor in ``cond`` has one entry per row of ``noise``.
     """
-    require_batch("reflow_pairs", "noise", noise)
-    require_count("reflow_pairs", "batch_size", batch_size)
-    require_cond("reflow_pairs", cond)
-    for index, extra in enumerate(cond):
-        if not isinstance(extra, Tensor) or extra.shape[:1] != noise.shape[:1]:
+    op = "reflow_pairs"
+    require_batch(op, "noise", noise)
+    require_count(op, "batch_size", batch_size)
+    require_arguments(op, "cond", cond)
+    for key, extra in entries(cond).items():
+        if isinstance(extra, Tensor) and extra.shape[:1] != noise.shape[:1]:
             raise ValueError(
-                f"reflow_pairs: cond[{index}] must have one entry for each of the {len(noise)} "
+                f"{op}: cond[{key!r}] must have one entry for each of the {len(noise)} "
                 f"noises, got {described(extra)}"
             )
-    batches = zip(*(tensor.split(batch_size) for tensor in (noise, *cond)), strict=True)
+    used: list[Scalar] = [1.0 if callable(guidance) else guidance]
+
+    def noted(t: float) -> Scalar:
+        used.append(guidance(t))  # type: ignore[operator]
+        return used[-1]
+
+    def run(rows: slice) -> Tensor:
+        def rows_of(source: Cond) -> Cond:
+            return paired(op, cond, source, len(noise), lambda _, own: own[rows])
+
+        return sample(
+            field,
+            noise[rows],
+            guidance=noted if callable(guidance) else guidance,
+            cond=rows_of(cond) if cond else (),
+            null_cond=None if null_cond is None else rows_of(null_cond),
+            **options,
+        ).state
+
     with students_called() as called:
-        samples = [
-            sample(field, z0, guidance=guidance, cond=extra, **options).state
-            for z0, *extra in batches
-        ]
+        starts = range(0, max(len(noise), 1), batch_size)
+        samples = [run(slice(start, start + batch_size)) for start in starts]
         built_in = called() if built_in_guidance(field) == 1 else built_in_guidance(field)
+    values = [w for each in used for w in _values(each)]
+    strongest = max(values, key=lambda w: abs(w - 1))
     # `sample` refuses to guide twice, so the samples contain one or the other.
-    return ReflowPairs(noise, torch.cat(samples), built_in if guidance == 1 else float(guidance))
+    return ReflowPairs(noise, torch.cat(samples), built_in if strongest == 1 else strongest)
+
+
+def _values(guidance: Scalar) -> list[float]:
+    return guidance.flatten().tolist() if isinstance(guidance, Tensor) else [float(guidance)]

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from lorentzflow import flow
 from lorentzflow._fields import FieldCaller
+from lorentzflow.flow._spaces import point_at
 from lorentzflow.motion.kinematics import recover_from_ric
 from lorentzflow.motion.protocol import ClipSet, FlowModel, StudySettings
+from lorentzflow.ops.geometry import expmap0, geodesic
 
 _GAIN_TIMES = (0.25, 0.5, 0.75, 1.0)
 
@@ -34,9 +36,11 @@ class Batch:
         self._model, self._clips, self._settings = model, clips, settings
         device = clips.lengths.device
         self.lengths = clips.lengths[indices]
-        self.state_lengths = (self.lengths + model.stride - 1) // model.stride
+        self._state_lengths = (self.lengths + model.stride - 1) // model.stride
         self._cond = [extra[indices].to(device) for extra in clips.cond]
         self._noise = torch.randn(len(indices), *model.shape, generator=generator).to(device)
+        if model.curv is not None:
+            self._noise = expmap0(self._noise[..., 1:], model.curv)
         self._probe_state = generator.get_state()
         decoder = model.decoder
         self._decoder = None if decoder is None else FieldCaller("run_study", "decoder", decoder)
@@ -61,16 +65,30 @@ class Batch:
             self._noise,
             timesteps=times,
             guidance=guidance,
+            null_cond=self._model.null_cond,
             uncond=self._model.uncond,
+            curv=self._model.curv,
             cond=self._cond,
             callback=watch,
         ).state
 
+    def distance(self, a: Tensor, b: Tensor) -> Tensor:
+        return flow.distance(a, b, self._state_lengths, curv=self._model.curv)
+
+    def midpoint(self, a: Tensor, b: Tensor) -> Tensor:
+        curv = self._model.curv
+        return (a + b) / 2 if curv is None else geodesic(a, b, 0.5, curv)
+
     def gain(self, z: Tensor) -> Tensor:
         """Every state gets the same probes, so the variants differ only in where they look."""
+        curv = self._model.curv
+
+        def output(probed: Tensor) -> Tensor:
+            return self.joints(self.features(probed if curv is None else point_at(z, probed, curv)))
+
         return flow.output_gain(
-            lambda state: self.joints(self.features(state)),
-            z,
+            output,
+            z if curv is None else torch.zeros_like(z[..., 1:]),
             probes=self._settings.probes,
             eps=self._settings.eps,
             # A half type would round a finite probe away.
@@ -84,7 +102,7 @@ class Batch:
         """The many-step sample; ``in_full`` adds the mapped paths and the gains along the way."""
         steps = self._settings.reference_steps
         spaces = self._model.spaces if in_full else self._model.spaces[:1]
-        trackers = {spaces[0]: flow.PathTracker(self.state_lengths)}
+        trackers = {spaces[0]: flow.PathTracker(self._state_lengths, curv=self._model.curv)}
         for space in spaces[1:]:
             norm = "rms" if space == "Q" else "euclidean"
             trackers[space] = flow.PathTracker(self.lengths, norm=norm)

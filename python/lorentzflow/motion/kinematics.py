@@ -1,18 +1,27 @@
 """From motion features to joint positions, and distances between those."""
 
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
 from torch import Tensor
 
-from lorentzflow._checks import require_count
+from lorentzflow._checks import described, require_count
+from lorentzflow._fields import time_dtype
 from lorentzflow._native import call_for_all
 from lorentzflow.flow.paths import Lengths, masked_call
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Statistic: TypeAlias = "Tensor | NDArray[Any] | None"
 
 
 def recover_from_ric(
     data: Tensor,
     joints_num: int,
     *,
-    mean: Tensor | None = None,
-    std: Tensor | None = None,
+    mean: Statistic = None,
+    std: Statistic = None,
     reverse_yaw: bool = False,
 ) -> Tensor:
     """Joint positions ``(..., frames, joints_num, 3)`` from features ``(..., frames, features)``.
@@ -25,20 +34,34 @@ def recover_from_ric(
     Args:
         joints_num: 22 for HumanML3D's 263 features, and 21 for KIT's 251.
         mean: with ``std``, both of shape ``(features,)``: the features are ``data * std + mean``.
+            NumPy arrays are copied to the device of ``data``, in float32 unless it is float64.
         reverse_yaw: turn by −θ, as some research code does. The data set's own joints need +θ.
     """
     require_count("recover_from_ric", "joints_num", joints_num)
     options = {"joints_num": int(joints_num), "reverse_yaw": bool(reverse_yaw)}
+    mean, std = given_statistics("recover_from_ric", data, mean, std) or (None, None)
     return call_for_all("recover_from_ric", (data, mean, std), **options)[0]
 
 
-def given_statistics(op: str, mean: Tensor | None, std: Tensor | None) -> tuple[Tensor, ...]:
+def given_statistics(op: str, data: Tensor, mean: Statistic, std: Statistic) -> tuple[Tensor, ...]:
     if mean is not None and std is not None:
-        return mean, std
+        return _as_tensor(op, "mean", mean, data), _as_tensor(op, "std", std, data)
     if mean is None and std is None:
         return ()
     missing = "mean" if mean is None else "std"
     raise ValueError(f"{op}: mean and std go together, got {missing}=None")
+
+
+def _as_tensor(op: str, name: str, value: Any, data: Tensor) -> Any:
+    """What is neither a tensor nor an array is left for the op to name."""
+    if isinstance(value, Tensor) or not (hasattr(value, "astype") and isinstance(data, Tensor)):
+        return value
+    try:
+        # A copy, since torch takes no array that is read-only, reversed or byte-swapped.
+        wide = value.astype("float64")
+    except (TypeError, ValueError):
+        raise TypeError(f"{op}: {name} must hold numbers, got {described(value)}") from None
+    return torch.as_tensor(wide, dtype=time_dtype(data.dtype), device=data.device)
 
 
 def mpjpe(joints: Tensor, target: Tensor, lengths: Lengths = None) -> Tensor:

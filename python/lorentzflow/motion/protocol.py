@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lorentzflow._checks import described, require_count
 from lorentzflow._extras import needs_extra
+from lorentzflow.flow._velocity import Field
 from lorentzflow.flow.guidance import built_in_guidance
-from lorentzflow.flow.sampling import Field
+from lorentzflow.motion.kinematics import Statistic
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,18 @@ class FlowModel:
     """From states ``(B, *shape)`` to normalised features ``(B, frames, F)``."""
     stride: int = 1
     """Feature frames to one frame of the state."""
+    null_cond: Sequence[Any] | None = None
+    """In place of ``uncond``: a null row for each entry of ``cond``, or ``...`` to keep it."""
+    curv: float | None = None
+    """Makes each frame of a latent a point of the hyperboloid, with its time among the channels.
+    The noise is then ``expmap0`` of a standard normal, and Z is measured along the hyperboloid."""
 
     def __post_init__(self) -> None:
         require_count("FlowModel", "stride", self.stride)
         if len(self.shape) < 2:
             raise ValueError(f"FlowModel: shape must be (frames, channels), got {self.shape}")
+        if self.curv is not None and self.decoder is None:
+            raise ValueError("FlowModel: curv needs a decoder, since features are not points")
 
     @property
     def spaces(self) -> tuple[str, ...]:
@@ -39,7 +48,8 @@ class FlowModel:
 
     @property
     def can_be_guided(self) -> bool:
-        return self.uncond is not None and built_in_guidance(self.field) == 1
+        has_null = self.uncond is not None or self.null_cond is not None
+        return has_null and built_in_guidance(self.field) == 1
 
 
 @dataclass(frozen=True)
@@ -51,8 +61,8 @@ class ClipSet:
     cond: Sequence[Tensor] = ()
     """The fields' extra arguments, each ``(N, ...)``."""
     joints_num: int = 22
-    mean: Tensor | None = None
-    std: Tensor | None = None
+    mean: Statistic = None
+    std: Statistic = None
     features: Tensor | None = None
     """``(N, frames, F)``: the normalised true motions, which FID needs."""
 

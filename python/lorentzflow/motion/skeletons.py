@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorentzflow._checks import described, require_batch
-from lorentzflow.motion.kinematics import given_statistics
+from lorentzflow.motion.kinematics import Statistic, given_statistics
 
 
 class Skeleton(NamedTuple):
@@ -58,8 +58,8 @@ def compose(
     lower: Tensor,
     *,
     feather: float = 1.0,
-    mean: Tensor | None = None,
-    std: Tensor | None = None,
+    mean: Statistic = None,
+    std: Statistic = None,
 ) -> Tensor:
     """Features with the arms and head of ``upper``, and the root, legs and contacts of ``lower``.
 
@@ -81,9 +81,9 @@ def compose(
     if not 0 <= feather <= 1:
         raise ValueError(f"compose: feather must be from 0 to 1, got {feather}")
     skeleton = skeleton_of(upper.size(-1))
-    statistics = given_statistics("compose", mean, std)
+    statistics = given_statistics("compose", upper, mean, std)
     scale = statistics[1] if statistics else upper.new_ones(skeleton.features)
-    if scale.shape != upper.shape[-1:]:
+    if not isinstance(scale, Tensor) or scale.shape != upper.shape[-1:]:
         raise ValueError(f"compose: std must have one entry per feature, got {described(scale)}")
 
     share = _upper_shares(skeleton, feather)

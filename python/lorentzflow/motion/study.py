@@ -155,7 +155,7 @@ class _Replication:
             z = batch.sample(times, guidance)
             features = batch.features(z)
             degradations.append(mpjpe(batch.joints(features), reference.joints, batch.lengths))
-            errors.append(flow.distance(z, reference.state, batch.state_lengths))
+            errors.append(batch.distance(z, reference.state))
             states.append(z)
             if self._judge is not None:
                 embeddings.append(self._judge.embed(features, batch.lengths))
@@ -190,7 +190,7 @@ class _Replication:
                 "gain end": along[-1],
                 "gain mean": along.mean(0),
                 "gain max": along.amax(0),
-                "gain midpoint": torch.cat([b.gain((r.state + z) / 2) for b, r, z in ends]),
+                "gain midpoint": torch.cat([b.gain(b.midpoint(r.state, z)) for b, r, z in ends]),
             }
             for name, values in (shapes | gains).items():
                 note("spearman", name, steps, spearman(values, degradation))

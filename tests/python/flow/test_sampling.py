@@ -234,7 +234,7 @@ def test_a_graph_outlives_the_modes_it_was_made_in_and_sees_new_weights(real_bac
         ({"steps": 0}, "steps must be an integer of at least 1, got 0"),
         ({"steps": 2.5}, "got 2.5"),
         ({"steps": 2, "schedule": "log"}, "schedule must be one of .* 'log'"),
-        ({"steps": 2, "method": "rk4"}, "method must be one of .* 'rk4'"),
+        ({"steps": 2, "method": "dopri5"}, "method must be one of .* 'dopri5'"),
         ({"steps": 2, "timesteps": [0, 1]}, "timesteps replaces steps"),
         ({"timesteps": [0.0]}, "at least two times"),
         ({"timesteps": [0, 0.7, 0.5, 1]}, "got 0.5 after 0.7 at index 2"),

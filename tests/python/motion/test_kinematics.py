@@ -120,6 +120,34 @@ def test_views_half_and_empty_inputs(backend):
     assert backend(motion.recover_from_ric, data[:, :0], 4).shape == (9, 0, 4, 3)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stored", ["<f4", "<f8", ">f8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_statistics_may_be_numpy_arrays(real_backend, tmp_path, stored, dtype):
+    data, other = real_backend.put(torch.randn(2, 9, 263, dtype=dtype))
+    np.save(tmp_path / "both.npy", (torch.rand(2, 263) + 0.5).numpy().astype(stored))
+    arrays = dict(zip(("mean", "std"), np.load(tmp_path / "both.npy", mmap_mode="r"), strict=True))
+    tensors = {name: data.new_tensor(array.tolist()) for name, array in arrays.items()}
+    for function, second in ((motion.recover_from_ric, 22), (motion.compose, other)):
+        found, wanted = (function(data, second, **given) for given in (arrays, tensors))
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def test_the_data_set_s_own_arrays_recover_its_joints(clip):
+    features, joints, *_ = clip
+    folder = Path(os.environ["LORENTZFLOW_TEST_DATA"])
+    mean, std = (np.load(folder / f"humanml3d-{name}.npy") for name in ("mean", "std"))
+    data = torch.from_numpy((features.numpy() - mean) / std)
+    compiled = torch.compile(motion.recover_from_ric, fullgraph=True, backend="eager")
+    for recover in (motion.recover_from_ric, compiled):
+        assert_within(recover(data, 22, mean=mean, std=std) - joints, 1e-5)
+
+
+def test_statistics_that_are_not_numbers_are_named():
+    with pytest.raises(TypeError, match="std must hold numbers, got ndarray"):
+        motion.recover_from_ric(torch.zeros(5, 263), 22, mean=np.zeros(263), std=np.array("a.npy"))
+
+
 def test_nan_reaches_only_the_later_frames_of_its_clip(row_backend):
     data = torch.randn(2, 20, 263)
     data[0, 11, 0] = data[..., 67:] = torch.nan

@@ -66,6 +66,32 @@ def results(clips):
     return motion.run_study(MODELS, clips, SETTINGS, evaluator=evaluator, label="made-up fields")
 
 
+def test_a_model_may_be_guided_by_null_cond_and_normalised_by_arrays(clips):
+    settings = replace(SETTINGS, replications=1, compare_schedules=False)
+    two_calls = MODELS["latent"]
+    models = {"two": two_calls, "one": replace(two_calls, uncond=None, null_cond=(0.0,))}
+    clips = replace(clips, mean=np.zeros(FEATURES), std=np.ones(FEATURES))
+    two, one = motion.run_study(models, clips, settings)["models"].values()
+    assert list(one["guidance"]) == ["1.0", "2.0"]
+    assert one["guidance"] == two["guidance"]
+
+
+def test_a_hyperbolic_model_is_measured_along_the_hyperboloid(clips):
+    goal = lorentzflow.expmap0(torch.ones(5), 0.5)
+    model = motion.FlowModel(
+        lambda z, t, _: lorentzflow.logmap(z, goal, 0.5),
+        (FRAMES // 2, 6),
+        decoder=lambda z: decoder(lorentzflow.logmap0(z, 0.5)),
+        stride=2,
+        curv=0.5,
+    )
+    found = motion.run_study({"curved": model}, clips, SETTINGS)["models"]["curved"]
+    assert found["geometry"]["Z"]["max"]["mean"] == pytest.approx(1, abs=1e-5)
+    assert found["geometry"]["X"]["min"]["mean"] > 1.001
+    with pytest.raises(ValueError, match="curv needs a decoder"):
+        replace(model, decoder=None)
+
+
 def test_the_study_follows_the_protocol(clips, results):
     """The second replication again, by hand, with every state kept."""
     chosen = np.sort(np.random.default_rng(0).permutation(COUNT)[:32])
