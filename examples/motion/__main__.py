@@ -1,4 +1,4 @@
-"""Trains latent, direct and reflowed text-to-motion models, and studies their few-step samples."""
+"""Trains latent, direct, reflowed and hyperbolic motion models, and studies few-step samples."""
 
 import argparse
 from dataclasses import replace

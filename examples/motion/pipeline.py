@@ -1,8 +1,10 @@
 """From captioned clips to trained models, the study's report and an animation."""
 
+import importlib.util
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,14 +88,26 @@ def run(data: Data, size: Size, device: torch.device, out: Path) -> dict[str, An
         "reflow": student,
         "evaluator": matcher,
     }
-    weights = {name: model.state_dict() for name, model in trained.items()}
-    torch.save(weights | data.train.statistics._asdict(), out / "models.pt")
-
     models = {
         "LFM": motion.FlowModel(latent, shape, latent.unconditional, GUIDANCE, decode, STRIDE),
         "CDFM": motion.FlowModel(direct, features.shape[1:], direct.unconditional, GUIDANCE),
         "reflow": motion.FlowModel(student, shape, decoder=decode, stride=STRIDE),
     }
+    if importlib.util.find_spec("flow_matching"):
+        trained["HLFM"] = curved = trainer.hyperbolic_field("HLFM", latents)
+        models["HLFM"] = replace(
+            models["LFM"],
+            field=curved,
+            shape=(shape[0], shape[1] + 1),
+            uncond=curved.unconditional,
+            decoder=partial(curved.decode, autoencoder),
+            curv=curved.curv,
+        )
+    else:
+        print("left out HLFM: it needs lorentzflow[flow_matching]", file=sys.stderr)
+    weights = {name: model.state_dict() for name, model in trained.items()}
+    torch.save(weights | data.train.statistics._asdict(), out / "models.pt")
+
     test, skeleton = data.test, motion.skeleton_of(features.size(-1))
     mean, std = (part.to(device) for part in test.statistics)
     cond = (*data.encoder([test.captions[k] for k in test.first_captions]), test.lengths)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from examples.motion.corpus import Corpus, valid_frames
+from examples.motion.hyperbolic import GeodesicMatching, HyperbolicField
 from examples.motion.models import STRIDE, Autoencoder, Field, Matcher
 from examples.motion.sizes import Size
 from examples.motion.text import Encoder
@@ -20,9 +21,13 @@ CAPTION_DROPOUT = 0.1
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def _mean_of_valid(errors: Tensor, lengths: Tensor, stride: int) -> Tensor:
+    mask = valid_frames(lengths, errors.size(1), stride)
+    return (errors * mask).sum() / mask.sum()
+
+
 def _masked_error(found: Tensor, wanted: Tensor, lengths: Tensor, stride: int) -> Tensor:
-    mask = valid_frames(lengths, found.size(1), stride)
-    return (F.mse_loss(found, wanted, reduction="none").mean(-1) * mask).sum() / mask.sum()
+    return _mean_of_valid(F.mse_loss(found, wanted, reduction="none").mean(-1), lengths, stride)
 
 
 def _flow_loss(
@@ -61,8 +66,20 @@ class Trainer:
 
         def loss() -> Tensor:
             data, cond = self._batch(states)
-            dropped = torch.rand(len(data), device=self.device) < CAPTION_DROPOUT
+            dropped = self._dropped()
             return _flow_loss(model, torch.randn_like(data), data, cond, dropped)
+
+        return self._fit(name, model.to(self.device), loss, size.flow_steps)
+
+    def hyperbolic_field(self, name: str, latents: Tensor) -> HyperbolicField:
+        """Flow matching on the geodesic from noise to ``latents``, once both are points."""
+        size = self.size
+        model = HyperbolicField(latents.size(-1), self.tokens.size(-1), size.width, size.depth)
+        matching = GeodesicMatching(model)
+
+        def loss() -> Tensor:
+            codes, cond = self._batch(latents)
+            return _mean_of_valid(matching.errors(codes, cond, self._dropped()), cond[-1], STRIDE)
 
         return self._fit(name, model.to(self.device), loss, size.flow_steps)
 
@@ -97,6 +114,9 @@ class Trainer:
             return F.cross_entropy(logits, torch.arange(len(logits), device=self.device))
 
         return self._fit("evaluator", model.to(self.device), loss, self.size.evaluator_steps)
+
+    def _dropped(self) -> Tensor:
+        return torch.rand(self.size.batch, device=self.device) < CAPTION_DROPOUT
 
     def _cond(self, rows: Tensor, captions: Tensor) -> list[Tensor]:
         parts = self.tokens[captions], self.mask[captions], self.corpus.lengths[rows]

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import sys
 from dataclasses import replace
@@ -7,9 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
+import lorentzflow as lf
 from examples.motion import __main__ as command
 from examples.motion import generated, humanml3d, sizes
-from examples.motion.models import Autoencoder
+from examples.motion.hyperbolic import HyperbolicField
+from examples.motion.models import Autoencoder, Field
 from lorentzflow import motion
 
 TINY = replace(
@@ -113,11 +116,28 @@ def test_the_paper_size_has_the_papers_latent():
 def test_one_command_ends_with_a_labelled_report_and_an_animation(monkeypatch, tmp_path):
     run_command(monkeypatch, "--out", tmp_path)
     results = json.loads((tmp_path / "study.json").read_text(encoding="utf-8"))
-    assert list(results["models"]) == ["LFM", "CDFM", "reflow"]
+    curved = ["HLFM"] if importlib.util.find_spec("flow_matching") else []
+    assert list(results["models"]) == ["LFM", "CDFM", "reflow", *curved]
     assert "generated motions" in (tmp_path / "report.md").read_text(encoding="utf-8")
     assert torch.load(tmp_path / "models.pt")["reflow"]["_extra_state"] == 2.5
     with Image.open(tmp_path / "samples.gif") as movie:
         assert movie.n_frames > 3
+
+
+def test_without_flow_matching_the_other_models_still_train(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "flow_matching", None)
+    run_command(monkeypatch, "--out", tmp_path)
+    assert "left out HLFM" in capsys.readouterr().err
+    assert "reflow" in torch.load(tmp_path / "models.pt")
+
+
+def test_the_hyperbolic_field_becomes_the_flat_one_as_curvature_falls():
+    field, code = HyperbolicField(4, 8, 16, 1), torch.randn(3, 2, 4)
+    field.curv = 1e-8
+    mask, lengths = torch.ones(3, 5, dtype=torch.bool), torch.full((3,), 8)
+    rest = torch.tensor([0.0, 0.6, 1.0]), torch.randn(3, 5, 8), mask, lengths
+    found = field(lf.expmap0(code, field.curv), *rest)[..., 1:]
+    torch.testing.assert_close(found, Field.forward(field, code, *rest), rtol=0, atol=1e-4)
 
 
 def test_a_folder_trains_through_a_t5_encoder(monkeypatch, tmp_path):
