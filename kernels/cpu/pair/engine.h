@@ -128,6 +128,12 @@ class PairEngine {
       row_splits = across;
       column_splits = threads_ / across;
     }
+    if (!options.reduces) return;
+    // A split's running sums are in T, and drift over more entries than this.
+    constexpr int64_t kMaxRun = int64_t{1} << 18;
+    row_splits =
+        min(options.max_row_splits, row_splits * ceil_div(problem_.m, row_splits * kMaxRun));
+    column_splits *= ceil_div(problem_.n, column_splits * kMaxRun);
   }
 
   // Gaps wait between two passes in a buffer of fixed size, which saves one GEMM in four.

@@ -18,7 +18,8 @@ struct BackwardEpilogue {
   template <class Tile>
   __device__ __forceinline__ void operator()(const Tile& tile) const {
     if constexpr (requires { weights.mask(tile); }) weights.mask(tile);
-    // The terms of the curvature's gradient can cancel, so they get correctly rounded functions.
+    // The terms of the curvature's gradient can cancel, so all but their weights get correctly
+    // rounded functions.
     if (!grad_curv_sums && !std::is_same_v<typename Tile::Number, T>) {
       run<typename Tile::Number>(tile);
       return;

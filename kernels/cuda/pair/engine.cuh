@@ -104,7 +104,8 @@ class PairEngine : public EngineBase<T> {
     const int64_t padded = round_up(problem_.m, 8);  // tensor cores want rows on 16 bytes
     const auto fitting = [&](int64_t other_side) { return budget / other_side / kSide * kSide; };
     const int64_t rows = min(min(n, kMaxPanelSide), max(chosen_tuning.panel_rows, fitting(padded)));
-    const int64_t width = min(min(padded, kMaxPanelSide), max(kSide, fitting(rows)));
+    const int64_t width = min(min(padded, kMaxPanelSide),
+                              rows <= budget / padded ? padded : max(kSide, fitting(rows)));
     const bool whole = rows == n && width == padded;
     largest_ = {
         .batches =
@@ -126,10 +127,16 @@ class PairEngine : public EngineBase<T> {
     const int64_t side = tile_side(from_);
     const int64_t wanted = chosen_tuning.target_blocks * kSide / side;
     const int64_t blocks = options.reduces ? ceil_div(wanted, largest_.batches) : INT32_MAX;
-    const int64_t down = ceil_div(largest_.rows, side);
+    // Past kMaxPartials, the two sides have equally many.
+    const auto most_splits = [&](int64_t rows, int64_t other_rows) {
+      const auto even = static_cast<int64_t>(std::sqrt(double(blocks) * other_rows / rows));
+      return max(max(4, even), kMaxPartials / (problem_.batch * rows));
+    };
+    const int64_t across = min(ceil_div(largest_.columns, side),
+                               min(options.max_row_splits, most_splits(problem_.n, problem_.m)));
+    const int64_t down = min(ceil_div(largest_.rows, side), most_splits(problem_.m, problem_.n));
     const auto square = static_cast<int64_t>(std::sqrt(double(blocks)));
-    const int64_t most = min(options.max_row_splits, max(square, kMaxPartials / problem_.n));
-    row_splits = min(min(ceil_div(largest_.columns, side), most), max(square, blocks / down));
+    row_splits = min(across, max(square, blocks / down));
     column_splits = min(down, ceil_div(blocks, row_splits));
   }
 

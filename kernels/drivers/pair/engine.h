@@ -10,7 +10,8 @@
 //   zeros<U>(count)                   cleared device memory
 //   each(count, f)                    f(index), in any order
 //   each_row(first, count, splits, f) f(accessor, group): the group takes every `step`th split from
-//                                     `first` on, and has `sum`, `min` and `leads` as a line does
+//                                     `first` on, and has `sum`, `min` and `leads` as a line does.
+//                                     A GPU also calls f past `count`, with no splits and no leader
 //   total(count, term, finish)        finish(the sum of term(index)), in a fixed order
 //
 // A tile starts with the epilogue's Measure of each pair, Gaps or Angles, recomputed where it had
@@ -29,14 +30,18 @@
 //   first, size                       the indices across
 //   for_each(f)                       f(value, row key, column key). If `padded`, some are kSkipped
 //   for_each(stage, f)                f(value, stage(value), row key, column key)
-//   sum(x), min(x), any(x)            over all that share the line
+//   sum(x), min(x)                    over all that share the line
+//   any(x)                            the same, but over the whole warp or vector of lines
 //   leads()                           true for one of them, which may write the line's result
-//   kth_bound(k)                      no less than the k-th smallest value
-//   select(limit, score, f)           f(score(value), index) for the values up to `limit`
+//   kth_bound(k)                      no less than the k-th smallest value; rows only
+//   select(limit, score, f)           f(score(value), index) for the values up to `limit`; rows
+//   only
+//
+// All that share a line must reach each of the last five together.
 //
 // The `weights` of a backward pass are keys with a kValue. They give ∂loss/∂value in two steps, for
-// the CPU's sake: weight(entry, stage(entry, expm1_dist)). If they have a mask(tile), that runs
-// first.
+// the CPU's sake: weight(entry, stage(entry, expm1_dist)), where only `stage` may read the entry's
+// value. If they have a mask(tile), that runs first.
 #pragma once
 
 #include <bit>

@@ -30,7 +30,7 @@ struct SigmoidEpilogue {
     const N bias = value_at(options.bias);
     tile.map(
         NoKeys{}, [=](const auto& entry) { return curv.expm1_dist(entry.value); },
-        [=](const auto& entry) { return sharpness * log1p(entry.value); });
+        [=](const auto& entry) { return nan_if_infinite(sharpness * log1p(entry.value)); });
     tile.for_each_row(positives, [&](const auto& line) {
       SigmoidSums<N> own{0, 0, 0};
       line.for_each([&](const N& scaled, const auto& row, const auto& column) {

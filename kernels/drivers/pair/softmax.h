@@ -127,7 +127,8 @@ struct SoftminEpilogue {
     using N = typename Tile::Number;
     const Curvature<T> curv = tile.curv;
     const N sharpness = curv.inverse_root / positive_value(temperature);
-    tile.map(NoKeys{}, [=](const auto& entry) { return curv.expm1_dist(entry.value); });
+    tile.map(NoKeys{},
+             [=](const auto& entry) { return nan_if_infinite(curv.expm1_dist(entry.value)); });
     matching.overwrite_excluded(tile, kSkipped);
     tile.for_each_row(matching.matches, [&](const auto& line) {
       rows.add(tile.batch, line, sharpness, matching.is_plain(tile.batch, line));

@@ -93,7 +93,7 @@ LF_FN EntryGrad<N> distance_grad(const Curvature<T>& curv, const Polar<N>& x, co
   N grad_curv = weight * (1 / curv.value);
   if constexpr (IsDistance) {
     const N inverse = N(1) / sinh_length;
-    idle = idle | (gap == N(0));
+    idle = idle | (sinh_length == N(0));
     grad = weight * inverse;
     grad_curv = weight * curv.grad_curv(gap, inverse, distance);
   }

@@ -13,6 +13,12 @@ namespace lf::inline LF_TARGET {
 // The value of an entry that is not there.
 inline constexpr double kSkipped = INFINITY;
 
+// Turns a value that has overflowed into NaN, so that it is not taken for kSkipped.
+template <class N>
+LF_FN N nan_if_infinite(const N& value) {
+  return fma(value, N(0), value);
+}
+
 // Gives δ − δ_nearest for an entry, which is not negative.
 template <class N>
 struct ExcessOver {

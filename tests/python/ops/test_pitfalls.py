@@ -11,7 +11,7 @@ import lorentzflow as lf
 import reference as ref
 from lorentzflow.compat import meru
 from op_table import ALL_OPS
-from samples import assert_gradients, assert_relative, assert_within, gradients, points
+from samples import assert_gradients, assert_relative, assert_within, gradients, lift, points
 
 
 def test_backward_through_logmap0_of_a_projection(row_backend):
@@ -99,6 +99,34 @@ def test_past_the_limit_a_result_is_right_or_not_finite(row_backend, radius):
     ]:
         finite = found.isfinite()
         assert_relative(found[finite], wanted[finite], 1e-3)
+
+
+def test_a_denormal_gap_has_a_finite_gradient(pair_backend):
+    x, y = torch.tensor([[1, 1e-20], [0, 1]]), torch.tensor([[1, 0], [0.5, 1]])
+    for op in (lf.pairwise_dist, partial(lf.info_nce, temperature=0.5)):
+        _, grads = gradients(partial(pair_backend, op), [lift(x), lift(y)])
+        assert torch.cat(grads).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["info_nce", "sigmoid_loss"])
+def test_a_distance_that_overflows_is_not_dropped_from_a_loss(pair_backend, name):
+    x, y = lift(torch.tensor([[[1.2e19, 0], [0, 1]], [[-1.2e19, 0], [0.5, 1]]]))
+    found = pair_backend(getattr(lf, name), x, y, temperature=0.5)
+    if found.isfinite():
+        assert_relative(found, getattr(ref, name)(x, y, temperature=0.5), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("info_nce", {"label_smoothing": 0.5}), ("sigmoid_loss", {})]
+)
+def test_a_row_of_ten_million_like_entries(real_backend, name, options):
+    x, y = points(1, 1), points(1, 1).repeat(10**7, 1)
+    y[0] = 1.1 * x
+    found = real_backend(getattr(lf, name), x, y, temperature=0.5, **options)
+    wanted = getattr(ref, name)(
+        x, y, temperature=0.5, distances=ref.textbook_pairwise_dist, **options
+    )
+    assert_relative(found, wanted, 1e-4)
 
 
 def test_a_point_outside_the_ball_gives_nan(row_backend):
