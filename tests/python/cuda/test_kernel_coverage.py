@@ -41,7 +41,12 @@ def pair_calls():
 
     for dtype in DTYPES[:2]:
         for op in ALL_OPS[len(ROW_OPS) :]:
-            yield both_ways(op.fused, *op.inputs((6,), 20, dtype))
+            x, y, *rest = op.inputs((6,), 20, dtype)
+            if (
+                op.name == "info_nce"
+            ):  # on unrelated rows, the curvature's gradient cancels to noise
+                y = lf.geodesic(x, y, 0.5)
+            yield both_ways(op.fused, x, y, *rest)
         x, y = points(2, 300, 20, dtype=dtype)
         for function in (loss, partial(loss, reduction="none"), inner):
             yield from (both_ways(function, x[:rows], y) for rows in (6, 140))
