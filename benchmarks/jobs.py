@@ -66,7 +66,7 @@ def _plain_space(settings: Settings, wrap: Function) -> Any:
 def _hfm(training: bool, make: Inputs) -> Work:
     """The shape is batch×classes×D. The field stays eager in all contenders."""
     batch, classes, dim = make.cell.shape
-    settings = Settings(blocks=BLOCKS, width=dim, curv=make.cell.curv)
+    settings = Settings(blocks=BLOCKS, width=dim, curv=make.cell.curv, pull=False)
     jobs = HfmJobs(settings, batch, classes, make.device)
     job = jobs.training_step if training else jobs.inference
     eager, fused = (

@@ -22,7 +22,7 @@ from torch.nn.functional import normalize
 from tqdm.auto import tqdm
 
 from lorentzflow.hfm import HFMClassifier
-from lorentzflow.hfm.baselines import nearest_class_mean
+from lorentzflow.hfm.baselines import nearest_class_mean, zero_shot
 from lorentzflow.hfm.evaluation import few_shot_split
 
 BATCH = 16
@@ -107,7 +107,7 @@ def adapt(options: argparse.Namespace) -> dict[str, Any]:
     if encoder.reads_text:
         prompts = [options.prompt.replace("{}", name.replace("_", " ")) for name in classes]
         arrays.update(prototypes=encoder.texts(prompts).numpy(), classes=classes)
-        predictions["zero-shot"] = classes[(features[test] @ arrays["prototypes"].T).argmax(axis=1)]
+        predictions["zero-shot"] = classes[zero_shot(arrays["prototypes"], features[test])]
     if options.features:
         with options.features.open("xb") as file:
             np.savez(file, **arrays)

@@ -128,9 +128,14 @@ def _seeded():
 
 
 @pytest.fixture(scope="session")
-def clip_features():
-    """Unit CLIP features of 500 COCO images, and of their captions."""
+def real_data():
     folder = os.environ.get("LORENTZFLOW_TEST_DATA")
     if not folder:
         pytest.skip("LORENTZFLOW_TEST_DATA is not set")
-    return torch.from_numpy(np.load(Path(folder) / "clip-coco-pairs.npy")).float()
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def clip_features(real_data):
+    """Unit CLIP features of 500 COCO images, and of their captions."""
+    return torch.from_numpy(np.load(real_data / "clip-coco-pairs.npy")).float()

@@ -69,7 +69,6 @@ class GeometryWork:
 
     def __init__(self, classifier: HFMClassifier, features: Array, labels: Array) -> None:
         model, settings = classifier.model_, classifier.model_.settings
-        assert model.field is not None
         layout, device = model.layout(), model.centre.device
         self.fused = Hyperboloid(settings, classifier.curv_)
         self.plain = PlainHyperboloid(settings, classifier.curv_)
@@ -78,7 +77,7 @@ class GeometryWork:
 
         states = classifier.trajectories(features)[:-1].to(device)
         self._outputs = [
-            model.field(x, x.new_full((len(x), 1), move / settings.steps))
+            model.velocity(layout, x, x.new_full((len(x), 1), move / settings.steps))
             for move, x in enumerate(states)
         ]
         self._target = torch.tensor(labels[: settings.batch_size], device=device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -159,23 +159,6 @@ class Reader:
             )
         values = _labels_to_score(labels_entry, len(features), train.classes, train.one_hot_columns)
         return Samples(entry, features, values)
-
-
-class FeatureFile(NamedTuple):
-    features: Tensor
-    labels: Array
-    prototypes: Tensor | None
-
-
-def read_features(
-    path: Path, *, need_labels: Literal[True] = True, with_prototypes: bool = True
-) -> FeatureFile:
-    """One file's training arrays, for scripts that have no options about them."""
-    reader = Reader()
-    train = reader.training_set(path, None, Layout("--layout"))
-    layout = Layout("--prototypes-layout")
-    prototypes = reader.prototypes(train, None, layout) if with_prototypes else None
-    return FeatureFile(train.features, train.labels, prototypes)
 
 
 def _contents(file: ArrayFile) -> str:

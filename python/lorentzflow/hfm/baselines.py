@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from lorentzflow.hfm import inputs
+from lorentzflow.hfm.class_statistics import class_means
 from lorentzflow.hfm.inputs import Array
 
 PROBE_C = 100.0
@@ -25,8 +26,7 @@ def zero_shot(prototypes: Any, queries: Any) -> Array:
 def nearest_class_mean(features: Any, labels: Any, queries: Any) -> Array:
     """For each query, the label whose mean feature is nearest, in the Euclidean norm."""
     rows, classes, target = _training_set(features, labels)
-    sums = rows.new_zeros(len(classes), rows.size(1)).index_add_(0, target, rows)
-    means = sums / target.bincount()[:, None]
+    means = class_means(rows, target)
     return classes[_best_class(lambda part: -torch.cdist(part, means), queries, rows.size(1))]
 
 

@@ -1,6 +1,7 @@
 """Few-shot classification of fixed features, with scikit-learn's interface."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
@@ -21,7 +23,7 @@ from lorentzflow.hfm.inputs import Array
 from lorentzflow.hfm.lengths import check_scale
 from lorentzflow.hfm.model import FlowModel
 from lorentzflow.hfm.settings import Settings
-from lorentzflow.hfm.training import Progress, total_updates, train
+from lorentzflow.hfm.training import Progress, plan, train
 
 _ROWS_AT_ONCE = 4096
 
@@ -55,6 +57,10 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         stopping: stop a row once it is near a prototype. It can be changed after ``fit``.
         supervision: ``"state"``, the step and decoupling losses; or ``"velocity"``, plain flow
             matching.
+        whiten: even out the features' spread within classes first.
+        blend: start each prototype between the given one and its class's mean.
+        pull: the field is the pull towards the softmax-weighted prototypes, and the network only
+            corrects it.
         steps: the most moves that a row makes; each has size ``1 / steps``.
         stop_factor: "near", as a share of the prototypes' diameter; ``"paper"`` is
             ``0.5 * log10(classes)``, and the default is that or 0.5, whichever is less. It can be
@@ -65,13 +71,16 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         entailment_weight: of the cone term in the alignment loss.
         decoupling_weight: of the contrastive term in the flow loss.
         jitter: the length of the noise added to the unit features in training; by default
-            ``min(√D / 8, 3)``.
+            ``min(√D / 8, 1)``.
         blocks: the field's residual blocks.
         width: the field's width.
         batch_size: rows in an update, drawn with replacement.
-        alignment_updates: optimiser steps in the first stage.
-        flow_updates: optimiser steps in the second stage.
-        learning_rate: the field's; it decays along a cosine.
+        alignment_updates: optimiser steps in the first stage; by default ten epochs, from 100 to
+            5,000.
+        flow_updates: optimiser steps in the second stage; by default ten epochs, from 1,500 to
+            5,000.
+        learning_rate: the field's, which decays along a cosine. By default 2e-3, and with ``pull``
+            128 / D of that for wider features.
         random_state: an integer, a NumPy ``RandomState``, or ``None`` for a fresh seed.
         device: by default the GPU, if there is one.
         verbose: show a progress bar in ``fit``.
@@ -93,6 +102,9 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         flow: bool = Settings.flow,
         stopping: bool = Settings.stopping,
         supervision: str = Settings.supervision,
+        whiten: bool = Settings.whiten,
+        blend: bool = Settings.blend,
+        pull: bool = Settings.pull,
         steps: int = Settings.steps,
         stop_factor: float | str | None = Settings.stop_factor,
         curv: float = Settings.curv,
@@ -104,9 +116,9 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         blocks: int = Settings.blocks,
         width: int = Settings.width,
         batch_size: int = Settings.batch_size,
-        alignment_updates: int = Settings.alignment_updates,
-        flow_updates: int = Settings.flow_updates,
-        learning_rate: float = Settings.learning_rate,
+        alignment_updates: int | None = Settings.alignment_updates,
+        flow_updates: int | None = Settings.flow_updates,
+        learning_rate: float | None = Settings.learning_rate,
         random_state: int | np.random.RandomState | None = 0,
         device: str | torch.device | None = None,
         verbose: bool = False,
@@ -116,6 +128,9 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.flow = flow
         self.stopping = stopping
         self.supervision = supervision
+        self.whiten = whiten
+        self.blend = blend
+        self.pull = pull
         self.steps = steps
         self.stop_factor = stop_factor
         self.curv = curv
@@ -134,64 +149,74 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.device = device
         self.verbose = verbose
 
-    def fit(self, features: Any, labels: Any, prototypes: Any = None) -> "HFMClassifier":
-        """Trains on ``features``, ``(N, D)``, and ``labels``, ``(N,)``: arrays, tensors or lists.
+    def fit(self, X: Any, y: Any, prototypes: Any = None) -> "HFMClassifier":
+        """Trains on ``(N, D)`` features and ``(N,)`` labels: arrays, tensors or lists.
 
         ``prototypes``, such as text embeddings, is a mapping from label to a ``(D,)`` vector, or a
         ``(C, D)`` matrix in the order of the sorted labels. Without it, class means are used.
         """
         settings = Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
         device = pick_device(self.device)
-        rows = inputs.as_matrix(features, "features")
-        classes, target = inputs.encode_labels(inputs.as_labels(labels, len(rows)))
+        rows = inputs.as_matrix(X, "features")
+        classes, target = inputs.encode_labels(inputs.as_labels(y, len(rows)))
+        if len(getattr(y, "shape", ())) == 2:
+            message = "A column-vector y was passed when a 1d array was expected"
+            warnings.warn(message, DataConversionWarning, stacklevel=2)
         if (rows == rows[0]).all():
             raise ValueError("features are the same in every row, so there is nothing to learn")
         inputs.check_not_continuous(classes, len(rows))
-        columns = inputs.column_names(features)
+        columns = inputs.column_names(X)
         if prototypes is not None:
             inputs.check_columns(prototypes, columns, "prototypes")
             prototypes = inputs.as_prototypes(prototypes, classes, rows.size(1))
         seed = _draw_seed(self.random_state)
-        with _own_modes(device), _progress(total_updates(settings), self.verbose) as progress:
+        updates = plan(settings, *rows.shape).total_updates
+        with _own_modes(device), _progress(updates, self.verbose) as progress:
             model = train(
                 settings, rows, target, prototypes, seed=seed, device=device, progress=progress
             )
         return self._adopt(model, classes, columns)
 
-    def predict(self, features: Any) -> Array:
+    def predict(self, X: Any) -> Array:
         """Each row's label."""
-        (index,) = self._collect(features, "prediction")
+        (index,) = self._collect(X, "prediction")
         labels: Array = self.classes_[index]
         return labels
 
-    def decision_function(self, features: Any) -> Array:
+    def decision_function(self, X: Any) -> Array:
         """``(N, C)``: minus the mean distance to each prototype along the row's path.
 
         For two classes it is, as in scikit-learn, the second column minus the first.
         """
-        moved = self.transport(features)
-        closeness: Array = -moved.scores / (moved.steps[:, None] + 1)
+        closeness = self._closeness(X)
         return closeness[:, 1] - closeness[:, 0] if len(self.classes_) == 2 else closeness
 
-    def score(self, features: Any, labels: Any, sample_weight: Any = None) -> float:
+    def predict_proba(self, X: Any) -> Array:
+        """``(N, C)``: a softmax of minus the mean distances along the row's path."""
+        closeness, settings = torch.from_numpy(self._closeness(X)), self.model_.settings
+        # A path heads for the winner, and widens its lead by about this factor.
+        temperature = settings.temperature * (1.5 if settings.flow else 1)
+        return (closeness / temperature).softmax(-1).numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows predicted correctly."""
-        (predicted,) = self._collect(features, "prediction")
-        wanted = inputs.known_indices(inputs.as_labels(labels, len(predicted)), self.classes_)
+        (predicted,) = self._collect(X, "prediction")
+        wanted = inputs.known_indices(inputs.as_labels(y, len(predicted)), self.classes_)
         return float(np.average(predicted == wanted, weights=sample_weight))
 
-    def transport(self, features: Any) -> Transport:
+    def transport(self, X: Any) -> Transport:
         """The predictions, with the scores and step counts behind them."""
-        index, *rest = self._collect(features, "prediction", "scores", "steps", "diverged")
+        index, *rest = self._collect(X, "prediction", "scores", "steps", "diverged")
         return Transport(self.classes_[index], *rest)
 
-    def trajectories(self, features: Any) -> Tensor:
+    def trajectories(self, X: Any) -> Tensor:
         """Every state, ``(steps+1, N, D+1)``, on the CPU. A row that has stopped repeats its last.
 
         The Euclidean control has width D, and a table may gain a dimension (see docs/hfm.md).
         Without ``flow`` there is only the start.
         """
         paths = []
-        for result, states in self._rollouts(features, record=True):
+        for result, states in self._rollouts(X, record=True):
             resting = [result.state] * (self.model_.moves + 1 - len(states))
             paths.append(torch.stack(states + resting).cpu())
         return torch.cat(paths, dim=1)
@@ -234,6 +259,11 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.model_.settings, stopping=self.stopping, stop_factor=self.stop_factor
         )
 
+    def _closeness(self, features: Any) -> Array:
+        scores, steps = self._collect(features, "scores", "steps")
+        closeness: Array = scores / -(steps[:, None] + 1).astype(scores.dtype)
+        return closeness
+
     def _collect(self, features: Any, *names: str) -> list[Array]:
         """These fields of every row's rollout. The others, such as the scores, are not kept."""
         parts, start = [], 0
@@ -248,7 +278,12 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._take_stopping_rule()
         model, device = self.model_, self.model_.centre.device
         inputs.check_columns(features, getattr(self, "feature_names_in_", None))
-        rows = inputs.as_matrix(features, "features", self.n_features_in_)
+        rows = inputs.as_matrix(features, "features")
+        if rows.size(1) != self.n_features_in_:
+            raise ValueError(
+                f"X has {rows.size(1)} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input"
+            )
         if len(rows) == 0:
             raise ValueError("features have no rows")
         check_scale(rows, model.lengths)

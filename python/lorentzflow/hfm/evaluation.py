@@ -8,16 +8,19 @@ from lorentzflow.hfm.classifier import HFMClassifier
 from lorentzflow.hfm.inputs import Array
 
 
-def few_shot_split(labels: Array, shots: int, seed: int) -> tuple[Array, Array]:
-    """The indices of ``shots`` random rows of each class, and of all the other rows."""
+def few_shot_split(labels: Array, shots: int, seed: int, spare: int = 1) -> tuple[Array, Array]:
+    """The indices of ``shots`` random rows of each class, and of all the other rows.
+
+    Each class must have ``spare`` rows left over.
+    """
     if shots < 1:
         raise ValueError(f"shots must be at least 1, got {shots}")
     generator, chosen = np.random.default_rng(seed), []
     for label in np.unique(labels).tolist():
         rows = np.flatnonzero(labels == label)
-        if len(rows) <= shots:
+        if len(rows) < shots + spare:
             raise ValueError(
-                f"class {label!r} has {len(rows)} rows: {shots} shots leave none to test on"
+                f"class {label!r} has {len(rows)} rows, but the split needs {shots + spare}"
             )
         chosen.append(generator.permutation(rows)[:shots])
     train = np.concatenate(chosen)

@@ -1,4 +1,7 @@
-"""Turns users' features, labels and prototypes into tensors, or says what is wrong with them."""
+"""Turns users' features, labels and prototypes into tensors, or says what is wrong with them.
+
+Where scikit-learn's checks look for a phrase, the message has it.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +17,7 @@ Array = NDArray[Any]
 
 def _as_array(values: Any, name: str) -> Array:
     if values is None:
-        raise ValueError(f"{name} must be an array, got None")
+        raise ValueError(f"{name}: Expected array-like (array or non-string sequence), got None")
     if hasattr(values, "toarray"):
         raise TypeError(f"{name} must be dense, got a sparse matrix: call .toarray()")
     if isinstance(values, Tensor):
@@ -35,10 +38,15 @@ def as_matrix(values: Any, name: str, width: int | None = None) -> Tensor:
     """A finite float64 matrix on the CPU, which shares no memory with ``values``."""
     array = _as_array(values, name)
     if array.dtype.kind not in "biufO":
-        raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}")
-    if array.ndim != 2 or array.shape[1] == 0:
+        hint = ". Complex data not supported" * (array.dtype.kind == "c")
+        raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}{hint}")
+    if array.ndim != 2:
         hint = ". Reshape your data: one row is array.reshape(1, -1)" * (array.ndim == 1)
         raise ValueError(f"{name} must have shape (rows, width), got {array.shape}{hint}")
+    if array.shape[1] == 0:
+        raise ValueError(
+            f"{name} have 0 feature(s) (shape={array.shape}) while a minimum of 1 is required."
+        )
     if width is not None and array.shape[1] != width:
         raise ValueError(
             f"{name} have width {array.shape[1]}, but the training features have width {width}"

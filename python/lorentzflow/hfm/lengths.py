@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from lorentzflow.hfm.class_statistics import class_means, cosine_accuracy
+
 Range = tuple[float, float]
 ANY_LENGTH: Range = (0.0, math.inf)
 
@@ -13,7 +15,6 @@ ANY_LENGTH: Range = (0.0, math.inf)
 _EMBEDDING_WIDTH = 8
 _EMBEDDING_EFFECTIVE_WIDTH = 3
 _ACCURACY_MARGIN = 0.05
-_MOST_ROWS_TRIED = 4096
 # Fewer rows than this may all be unusually short or long by chance.
 _ROWS_TO_TELL_SCALE = 8
 _TINY = torch.finfo(torch.float64).tiny
@@ -81,7 +82,4 @@ def _lengths_separate_classes(features: Tensor, target: Tensor) -> bool:
 
 def _class_mean_accuracy(rows: Tensor, target: Tensor) -> float:
     """On the training rows, compared by cosine, as the untrained model does."""
-    sums = rows.new_zeros(int(target.max()) + 1, rows.size(1)).index_add_(0, target, rows)
-    stride = math.ceil(len(rows) / _MOST_ROWS_TRIED)
-    nearest = (rows[::stride] @ l2_normalize(sums).T).argmax(-1)
-    return float((nearest == target[::stride]).double().mean())
+    return cosine_accuracy(rows, target, l2_normalize(class_means(rows, target)))

@@ -1,6 +1,6 @@
 """Everything that a classifier learns, and the way from features to a rollout."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 import lorentzflow as lf
 from lorentzflow._native import Scalar
+from lorentzflow.hfm.class_statistics import whiten
 from lorentzflow.hfm.field import ResidualField
 from lorentzflow.hfm.lengths import ANY_LENGTH, Range, l2_normalize, stereographic
 from lorentzflow.hfm.settings import Settings
@@ -29,16 +30,22 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 class FlowModel(nn.Module):
-    """The feature centre, the prototypes, the two scales, the curvature and the field."""
+    """The centre and whitening, the prototypes, the two scales, the curvature and the field."""
 
     centre: Tensor
+    whitening: Tensor | None
     lengths: Range | None = ANY_LENGTH
     """The range of the training rows' lengths, or None if rows are L2-normalised first."""
     spread: float | None = None
     """The scale of the stereographic projection, which adds a dimension; None if there is none."""
 
     def __init__(
-        self, settings: Settings, features: int, classes: int, spread: float | None = None
+        self,
+        settings: Settings,
+        features: int,
+        classes: int,
+        spread: float | None = None,
+        whitening: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
@@ -54,6 +61,7 @@ class FlowModel(nn.Module):
         self.float()
         # Centring in float64 keeps features that sit on a large offset.
         self.register_buffer("centre", torch.zeros(features, dtype=torch.float64))
+        self.register_buffer("whitening", whitening)
 
     @property
     def moves(self) -> int:
@@ -64,14 +72,10 @@ class FlowModel(nn.Module):
         """The rows as they are centred: of length 1, unless their lengths count."""
         return l2_normalize(features) if self.lengths is None else features
 
-    def centred(self, features: Tensor) -> Tensor:
-        """Float64 rows, of which only the direction counts."""
-        rows = self.normalized(features.to(self.centre)) - self.centre
-        return rows if self.spread is None else stereographic(rows, self.spread)
-
     def directions(self, features: Tensor) -> Tensor:
-        """Centred unit features, on the model's device."""
-        return unit(self.centred(features))
+        """Centred, whitened unit features, on the model's device."""
+        rows = whiten(self.normalized(features.to(self.centre)) - self.centre, self.whitening)
+        return unit(rows if self.spread is None else stereographic(rows, self.spread))
 
     def scales(self) -> tuple[Tensor, Tensor]:
         """α_img and α_txt. Without alignment there is no hierarchy, and they are equal."""
@@ -91,12 +95,22 @@ class FlowModel(nn.Module):
     def alignment_loss(self, directions: Tensor, target: Tensor) -> Tensor:
         return self.space().alignment_loss(directions, unit(self.prototypes), target, self.scales())
 
-    def flow_loss(self, layout: Layout, directions: Tensor, target: Tensor, t: Tensor) -> Tensor:
+    def velocity(self, layout: Layout, x: Tensor, t: Tensor) -> Tensor:
+        """The whole field: the network's output, and the pull that it corrects."""
         assert self.field is not None
+        learnt: Tensor = self.field(x, t)
+        if not self.settings.pull:
+            return learnt
+        # Distances concentrate in a wide space, where a soft pull drifts to crowds of prototypes.
+        sharpness = min(max(len(self.centre) / 128, 1), 4)
+        pull = layout.space.pull(x, layout.prototypes, self.settings.temperature / sharpness)
+        return learnt.addcdiv(pull, 1 - t)
+
+    def flow_loss(self, layout: Layout, directions: Tensor, target: Tensor, t: Tensor) -> Tensor:
         space, image_scale, prototypes = layout
         x0 = space.embed(image_scale * directions)
         x, x_next = space.training_pair(x0, prototypes[target], t)
-        f = self.field(x, t)
+        f = self.velocity(layout, x, t)
         if self.settings.supervision == "velocity":
             return space.velocity_loss(x, f, x_next)
         return space.state_loss(x, f, x_next, prototypes, target)
@@ -117,10 +131,9 @@ class FlowModel(nn.Module):
         """Moves the rows; ``states``, if given, receives the state before each move."""
 
         def field(x: Tensor, t: Tensor) -> Tensor:
-            assert self.field is not None
             if states is not None:
                 states.append(x.clone())
-            return cast(Tensor, self.field(x, t))
+            return self.velocity(layout, x, t)
 
         space, image_scale, prototypes = layout
         x0 = space.embed(image_scale * directions)

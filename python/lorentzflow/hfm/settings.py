@@ -10,6 +10,9 @@ _CHOICES = {
     "alignment": (True, False),
     "flow": (True, False),
     "stopping": (True, False),
+    "whiten": (True, False),
+    "blend": (True, False),
+    "pull": (True, False),
 }
 _LEAST_COUNT = {
     "steps": 1,
@@ -21,7 +24,7 @@ _LEAST_COUNT = {
 }
 _POSITIVE = ("curv", "image_scale", "temperature", "learning_rate")
 _NOT_NEGATIVE = ("stop_factor", "entailment_weight", "decoupling_weight", "jitter")
-_OPTIONAL = ("jitter", "stop_factor")
+_OPTIONAL = ("jitter", "stop_factor", "alignment_updates", "flow_updates", "learning_rate")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class Settings:
     flow: bool = True
     stopping: bool = True
     supervision: str = "state"
+    whiten: bool = True
+    blend: bool = True
+    pull: bool = True
     steps: int = 10
     stop_factor: float | str | None = None
     curv: float = 1.0
@@ -44,9 +50,9 @@ class Settings:
     blocks: int = 2
     width: int = 128
     batch_size: int = 128
-    alignment_updates: int = 100
-    flow_updates: int = 1500
-    learning_rate: float = 2e-3
+    alignment_updates: int | None = None
+    flow_updates: int | None = None
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, threshold
 
 import lorentzflow as lf
 from lorentzflow._native import Scalar
@@ -42,8 +42,13 @@ def plain_rollout(
     return lf.Rollout(x, scores.argmin(-1), moves, scores, diverged)
 
 
+def _softmin(distances: Tensor, temperature: float) -> Tensor:
+    weights = (distances / -temperature).softmax(-1)
+    return threshold(weights, 1e-20, 0.0)  # denormals would slow a CPU's product
+
+
 class Hyperboloid:
-    """Each method is a thin call of the fused ops."""
+    """The geometry that training and rollouts need, on the fused ops."""
 
     def __init__(self, settings: Settings, curv: Scalar) -> None:
         self.settings = settings
@@ -69,6 +74,16 @@ class Hyperboloid:
 
     def training_pair(self, x0: Tensor, x1: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         return losses.training_pair(x0, x1, t, self.step, self.curv)
+
+    def pull(self, x: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
+        """The softmax-weighted mean of ``logmap(x, prototype)``, before its tangent projection."""
+        distances = lf.pairwise_dist(x, prototypes, self.curv)
+        angles = (distances * self.curv**0.5).clamp_min(1e-6)
+        # On a CPU, torch.sinh rounds a row differently at the end of a batch.
+        sinh = (angles.expm1() - (-angles).expm1()) / 2
+        weights = _softmin(distances, temperature) * angles / sinh
+        # The projection would remove the multiple of x, but only to within its rounding.
+        return torch.addcmul(weights @ prototypes, weights.sum(-1, keepdim=True), x, value=-1)
 
     def state_loss(
         self, x: Tensor, f: Tensor, x_next: Tensor, prototypes: Tensor, target: Tensor
@@ -120,6 +135,9 @@ class FlatSpace:
 
     def training_pair(self, x0: Tensor, x1: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         return x0.lerp(x1, t), x0.lerp(x1, t + self.step)
+
+    def pull(self, x: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
+        return _softmin(torch.cdist(x, prototypes), temperature) @ prototypes - x
 
     def state_loss(
         self, x: Tensor, f: Tensor, x_next: Tensor, prototypes: Tensor, target: Tensor

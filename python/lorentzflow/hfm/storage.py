@@ -19,7 +19,9 @@ from lorentzflow.hfm.model import FlowModel
 from lorentzflow.hfm.settings import Settings
 
 FORMAT = "lorentzflow.hfm"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Options that versions 1 and 2 did not have, as their models were trained.
+_BEFORE_VERSION_3 = {"whiten": False, "blend": False, "pull": False}
 
 
 class Saved(NamedTuple):
@@ -65,10 +67,12 @@ def load_model(path: str | os.PathLike[str]) -> Saved:
         raise ValueError(f"{path} is damaged: its contents do not match its checksum")
     try:
         classes = _classes_from_json(metadata["classes"], np.dtype(metadata["classes_dtype"]))
-        settings = Settings(**json.loads(metadata["settings"]))
+        settings = Settings(**_BEFORE_VERSION_3 | json.loads(metadata["settings"]))
         spread = None if version_1 else json.loads(metadata["spread"])
         with torch.random.fork_rng(devices=[]):
-            model = FlowModel(settings, len(tensors["centre"]), len(classes), spread)
+            model = FlowModel(
+                settings, len(tensors["centre"]), len(classes), spread, tensors.get("whitening")
+            )
         model.load_state_dict(tensors)
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():

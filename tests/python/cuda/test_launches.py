@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorentzflow as lf
 import reference as ref
 from lorentzflow._native import call
 from lorentzflow._stepping import Replay
+from no_reads import NoReads
 from op_table import ALL_OPS, HFM_OPS, ROW_OPS, op_named
 from samples import assert_gradients, assert_relative, gradients, points
 
@@ -76,13 +76,6 @@ def test_the_launches_of_a_small_info_nce(simulated_backend):
     """Its backward pass is one ATen multiplication for each gradient."""
     x, y = points(2, 8, 64).requires_grad_()
     assert launches(lambda: lf.info_nce(x, y, temperature=0.1).backward()) == 16
-
-
-class NoReads(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        assert not waits & set(function.tags), f"{function} waits for the device"
-        return function(*arguments, **(options or {}))
 
 
 def test_no_rollout_step_reads_a_device_value(simulated_backend, monkeypatch):

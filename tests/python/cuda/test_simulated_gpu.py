@@ -1,13 +1,13 @@
 """The simulator under PyTorch: its counts, its bounds, and the main job on real features."""
 
-import os
 import re
 import sys
-from pathlib import Path
+from itertools import chain
 
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import lorentzflow as lf
 from lorentzflow import _C
@@ -49,23 +49,31 @@ def test_a_kernel_may_read_a_tensors_storage_and_no_further(simulated_gpu):
 
 
 @pytest.fixture(scope="module")
-def caltech():
-    folder = os.environ.get("LORENTZFLOW_TEST_DATA")
-    if not folder:
-        pytest.skip("LORENTZFLOW_TEST_DATA is not set")
-    with np.load(Path(folder) / "caltech101-clip.npz") as file:
+def caltech(real_data):
+    with np.load(real_data / "caltech101-clip.npz") as file:
         return {name: torch.from_numpy(file[name]) for name in file}
 
 
-def trained(data, monkeypatch):
-    """Each update's loss, and the model."""
-    losses, backward = [], torch.Tensor.backward
+def trained(data, monkeypatch, follow=None):
+    """Each update's loss and gradients, and the model.
+
+    Adam magnifies a gradient's rounding a hundredfold, so to stay on another run's weights, this
+    one steps by the gradients in `follow`.
+    """
+    losses, grads, backward = [], [], torch.Tensor.backward
+
+    def before_step(optimizer, *_):
+        own = [p.grad for group in optimizer.param_groups for p in group["params"]]
+        grads.append([grad.clone() for grad in own])
+        for grad, other in zip(own, follow[len(grads) - 1] if follow else own, strict=True):
+            grad.copy_(other)
+
     settings = Settings(alignment_updates=3, flow_updates=3, steps=2, stop_factor=0.5)
     options = {"seed": 0, "device": torch.device("cpu"), "progress": lambda: None}
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, register_optimizer_step_pre_hook(before_step):
         patch.setattr(torch.Tensor, "backward", lambda x: (losses.append(x.detach()), backward(x)))
         model = train(settings, data["features"].double(), data["labels"].long(), None, **options)
-    return torch.stack(losses), model
+    return torch.stack(losses), grads, model
 
 
 def roll_out(model, data):
@@ -78,19 +86,20 @@ def roll_out(model, data):
 def test_hfm_on_clip_features_gives_the_cpus_losses_and_predictions(
     simulated_gpu, caltech, monkeypatch, arch
 ):
-    wanted_losses, cpu_model = trained(caltech, monkeypatch)
+    wanted_losses, wanted_grads, cpu_model = trained(caltech, monkeypatch)
     wanted = roll_out(cpu_model, caltech)
     with simulated_gpu.on(arch) as counts:
-        losses, model = trained(caltech, monkeypatch)
+        losses, grads, model = trained(caltech, monkeypatch, follow=wanted_grads)
         found = roll_out(model, caltech)
     assert counts.tensor_macs > 0
     assert len(losses) == 6
     assert_relative(losses, wanted_losses, 1e-4)
+    for ours, theirs in zip(chain(*grads), chain(*wanted_grads), strict=True):
+        assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
     assert torch.equal(found.prediction, wanted.prediction)
     assert torch.equal(found.steps, wanted.steps)
     assert found.steps.float().mean() > 1
-    # Adam magnifies the rounding of a gradient a hundredfold, so scores need the same weights.
-    assert_relative(found.scores, roll_out(model, caltech).scores, 1e-4)
+    assert_relative(found.scores, wanted.scores, 1e-4)
     assert (found.prediction == caltech["test_labels"]).float().mean() > 0.85
 
 

@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -50,10 +47,8 @@ def test_queries_of_another_width_are_refused(baseline):
     ("name", "expected"),
     [("caltech101-clip", [0.879, 0.913]), ("glosses-400", [0.629, 0.658, 0.414])],
 )
-def test_accuracy_on_real_features(name, expected):
-    if not (folder := os.environ.get("LORENTZFLOW_TEST_DATA")):
-        pytest.skip("LORENTZFLOW_TEST_DATA is not set")
-    data = dict(np.load(Path(folder) / f"{name}.npz"))
+def test_accuracy_on_real_features(real_data, name, expected):
+    data = dict(np.load(real_data / f"{name}.npz"))
     split = data["features"], data["labels"], data["test_features"]
     predictions = [nearest_class_mean(*split), linear_probe(*split)]
     if "prototypes" in data:

@@ -111,7 +111,7 @@ def test_any_labels_come_back_and_survive_saving(names, tmp_path):
     ],
 )
 def test_the_container_scale_and_offset_of_features_do_not_matter(fitted, convert):
-    scores = small().fit(convert(X), Y[:, None]).decision_function(convert(X))
+    scores = small().fit(convert(X), Y).decision_function(convert(X))
     np.testing.assert_allclose(scores, fitted.decision_function(X), atol=1e-3)
 
 
@@ -132,7 +132,7 @@ def test_the_seed_decides_and_the_callers_generator_is_untouched(fitted):
 
 def test_given_prototypes_are_used_in_label_order():
     prototypes = np.eye(3, 6)[[1, 2, 0]] + 5  # wrong on purpose, and offset as text features are
-    untrained = small(alignment=False, flow=False)
+    untrained = small(alignment=False, flow=False, blend=False)
     for given in (prototypes, {k: torch.tensor(prototypes[k]) for k in (2, 0, 1)}):
         np.testing.assert_array_equal(untrained.fit(X, Y, given).predict(X), (Y - 1) % 3)
 
@@ -200,7 +200,7 @@ def test_a_bad_option_is_named(name, value):
 
 
 def test_bad_queries_are_named(fitted):
-    with pytest.raises(ValueError, match="width 5, but the training features have width 6"):
+    with pytest.raises(ValueError, match="X has 5 features, but HFMClassifier is expecting 6"):
         fitted.predict(X[:, :5])
     with pytest.raises(ValueError, match=r"none of the labels \('2', '0', '1'\)"):
         fitted.score(X, Y.astype(str))
@@ -234,10 +234,10 @@ def test_a_split_has_the_shots_asked_for():
 
 def test_the_ablation_reports_every_method(monkeypatch):
     monkeypatch.setattr(hfm_ablation, "HFMClassifier", small)
-    monkeypatch.setattr(hfm_ablation, "SHOTS", (2,))
-    results = [r for seed in (0, 1) for r in hfm_ablation.run_split(X, Y, 2, seed)]
-    assert hfm_ablation.table(results).count("100.0 ± 0.0") == 2 + len(hfm_ablation.VARIANTS)
-    assert hfm_ablation.interval([0.1, 0.2, 0.3]) == "20.0 ± 24.8"
+    data = hfm_ablation.Data(X, Y, prototypes=np.eye(3, 6))
+    results = [r for seed in (0, 1) for r in hfm_ablation.run_split(data, "toy", 2, seed)]
+    assert hfm_ablation.table(results).count("| 100.0 |") == 3 + len(hfm_ablation.VARIANTS)
+    assert hfm_ablation.interval([0.1, 0.2, 0.3]) == "+20.0 ± 24.8"
 
 
 @pytest.mark.parametrize(("classes", "default", "paper"), [(3, 0.23856, 0.23856), (100, 0.5, 1)])

@@ -18,6 +18,7 @@ from lorentzflow.hfm import HFMClassifier, files
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "hfm-format-1.safetensors"
 FORMAT_2 = FORMAT_1.with_name("hfm-format-2.safetensors")
+FORMAT_3 = FORMAT_1.with_name("hfm-format-3.safetensors")
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
@@ -45,7 +46,7 @@ def test_a_format_1_file_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": "3"}, "format version 3.*upgrade"),
+        ({"format_version": "4"}, "format version 4.*upgrade"),
         ({"format": "pt"}, "not a saved HFMClassifier"),
         ({"classes": '["ant"]'}, "damaged"),
     ],
@@ -75,9 +76,26 @@ def test_a_format_2_file_still_opens():
     np.testing.assert_allclose(moved.scores, when_written, rtol=1e-4)
 
 
+def test_a_format_3_file_still_opens():
+    moved = HFMClassifier.load(FORMAT_3).transport(np.eye(8)[[0, 2]] * 50 + 1)
+    assert moved.labels.tolist() == ["ant", "cat"]
+    when_written = [[2.25444, 6.14648, 6.03759], [5.987, 6.16398, 2.2409]]
+    np.testing.assert_allclose(moved.scores, when_written, rtol=1e-4)
+
+
+@pytest.mark.parametrize("source", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_an_older_model_saved_again_predicts_as_before(tmp_path, source):
+    old = HFMClassifier.load(source)
+    old.save(tmp_path / "model")
+    x = np.random.default_rng(0).uniform(size=(5, old.n_features_in_))
+    again = HFMClassifier.load(tmp_path / "model")
+    assert not any([again.whiten, again.blend, again.pull])
+    np.testing.assert_array_equal(again.predict_proba(x), old.predict_proba(x))
+
+
 def test_a_format_1_file_keeps_the_papers_radius_and_its_lengths_when_saved_again(tmp_path):
     x = np.eye(100)
-    model = small(stop_factor="paper").fit(x, np.arange(100))
+    model = small(stop_factor="paper", pull=False).fit(x, np.arange(100))
     model.model_.lengths = (0, np.inf)
     model.save(tmp_path / "new")
     with safe_open(tmp_path / "new", "pt") as file, safe_open(FORMAT_1, "pt") as first:
@@ -91,7 +109,7 @@ def test_a_format_1_file_keeps_the_papers_radius_and_its_lengths_when_saved_agai
         np.testing.assert_array_equal(loaded.transport(3 * x).scores, model.transport(3 * x).scores)
 
 
-@pytest.mark.parametrize("source", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+@pytest.mark.parametrize("source", [FORMAT_1, FORMAT_2, FORMAT_3], ids=["1", "2", "3"])
 def test_a_zeroed_end_is_damage(tmp_path, source):
     data = source.read_bytes()
     (tmp_path / "model").write_bytes(data[: -len(data) // 10].ljust(len(data), b"\0"))

@@ -1,7 +1,5 @@
 import math
-import os
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +11,9 @@ from samples import assert_gradients, assert_relative, assert_within
 
 
 @pytest.fixture(scope="module")
-def clip():
-    folder = os.environ.get("LORENTZFLOW_TEST_DATA")
-    if not folder:
-        pytest.skip("LORENTZFLOW_TEST_DATA is not set")
+def clip(real_data):
     names = ("features", "joints", "mean", "std")
-    return [torch.from_numpy(np.load(Path(folder) / f"humanml3d-{n}.npy")).float() for n in names]
+    return [torch.from_numpy(np.load(real_data / f"humanml3d-{n}.npy")).float() for n in names]
 
 
 def test_joints_match_the_data_set(row_backend, clip):
@@ -133,10 +128,9 @@ def test_statistics_may_be_numpy_arrays(real_backend, tmp_path, stored, dtype):
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-def test_the_data_set_s_own_arrays_recover_its_joints(clip):
+def test_the_data_set_s_own_arrays_recover_its_joints(clip, real_data):
     features, joints, *_ = clip
-    folder = Path(os.environ["LORENTZFLOW_TEST_DATA"])
-    mean, std = (np.load(folder / f"humanml3d-{name}.npy") for name in ("mean", "std"))
+    mean, std = (np.load(real_data / f"humanml3d-{name}.npy") for name in ("mean", "std"))
     data = torch.from_numpy((features.numpy() - mean) / std)
     compiled = torch.compile(motion.recover_from_ric, fullgraph=True, backend="eager")
     for recover in (motion.recover_from_ric, compiled):
