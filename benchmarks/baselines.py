@@ -54,6 +54,10 @@ def project(x: Tensor, curv: Scalar) -> Tensor:
     return with_time(x[..., 1:], curv)
 
 
+def lift(space: Tensor, curv: Scalar) -> Tensor:
+    return with_time(space, curv)
+
+
 def project_tangent(x: Tensor, f: Tensor, curv: Scalar) -> Tensor:
     return torch.addcmul(f, curv * _inner(x, f), x)
 
@@ -128,6 +132,10 @@ def sqdist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
     return dist(x, y, curv).square()
 
 
+def lorentzian_sqdist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
+    return -2 / curv - 2 * inner(x, y)
+
+
 def dist0(x: Tensor, curv: Scalar) -> Tensor:
     return (curv**0.5 * norm(x[..., 1:])).asinh().squeeze(-1) / curv**0.5
 
@@ -182,6 +190,10 @@ def _pairwise_delta(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
 
 def pairwise_dist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
     return _pairwise_delta(x, y, curv) / curv**0.5
+
+
+def pairwise_lorentzian_sqdist(x: Tensor, y: Tensor, curv: Scalar) -> Tensor:
+    return pairwise_cosh(x, y, curv).sub_(1) * (2 / curv)
 
 
 def diameter(x: Tensor, curv: Scalar) -> Tensor:

@@ -51,8 +51,8 @@ def our_loss(
     )
 
 
-def _pairwise_dist(make: Inputs) -> Work:
-    return Work(lf.pairwise_dist, baselines.pairwise_dist, [*sides(make), make.curv], gemms(make))
+def _pairwise(name: str, make: Inputs) -> Work:
+    return Work(getattr(lf, name), getattr(baselines, name), [*sides(make), make.curv], gemms(make))
 
 
 def _info_nce(make: Inputs, symmetric: bool = False, **options: Any) -> Work:
@@ -167,7 +167,10 @@ def _rollout(make: Inputs) -> Work:
 
 
 OPS = {
-    "pairwise_dist": Op(_pairwise_dist, "pairs", layouts=LAYOUTS),
+    **{
+        name: Op(partial(_pairwise, name), "pairs", layouts=LAYOUTS)
+        for name in ("pairwise_dist", "pairwise_lorentzian_sqdist")
+    },
     "info_nce": Op(_info_nce, "pairs", layouts=LAYOUTS),
     "symmetric info_nce": Op(partial(_info_nce, symmetric=True), "square"),
     "unreduced, smoothed info_nce": Op(

@@ -54,11 +54,7 @@ class Pairwise final : public Operator {
 
   Tensors composite(const Arguments& arguments) const override {
     const composite::Pairs pairs = composite_pairs(arguments);
-    const at::Tensor entries = value_ == PairValue::kDistance ? pairs.distances()
-                               : value_ == PairValue::kScore
-                                   ? -pairs.angles_at_y()
-                                   : -(pairs.gaps() + pairs.curv.reciprocal());
-    return {pairs.with_nans(entries).contiguous()};
+    return {pairs.with_nans(entries(pairs)).contiguous()};
   }
 
   // The composite's graph is many times the size of its matrix, so a term is a tile.
@@ -93,6 +89,13 @@ class Pairwise final : public Operator {
   }
 
  private:
+  at::Tensor entries(const composite::Pairs& pairs) const {
+    if (value_ == PairValue::kDistance) return pairs.distances();
+    if (value_ == PairValue::kLorentzianSquare) return 2 * pairs.gaps();
+    if (value_ == PairValue::kInner) return -(pairs.gaps() + pairs.curv.reciprocal());
+    return -pairs.angles_at_y();
+  }
+
   PairValue value_;
 };
 
@@ -201,6 +204,8 @@ class TopK final : public Operator {
 
 void add_pairwise_operators(Operators& operators) {
   operators.push_back(std::make_unique<Pairwise>("pairwise_dist", PairValue::kDistance));
+  operators.push_back(
+      std::make_unique<Pairwise>("pairwise_lorentzian_sqdist", PairValue::kLorentzianSquare));
   operators.push_back(std::make_unique<Pairwise>("pairwise_inner", PairValue::kInner));
   operators.push_back(std::make_unique<Pairwise>("pairwise_score", PairValue::kScore));
   for (const bool largest : {false, true}) operators.push_back(std::make_unique<TopK>(largest));

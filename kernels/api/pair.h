@@ -28,7 +28,7 @@ struct PairGradients {
 };
 
 // kScore is minus the exterior angle at y, towards x.
-enum class PairValue { kDistance, kInner, kScore };
+enum class PairValue { kDistance, kLorentzianSquare, kInner, kScore };
 
 inline constexpr int64_t kIgnoreNothing = INT64_MIN;
 

@@ -19,8 +19,10 @@ from lorentzflow.ops.geometry import (
     from_poincare,
     geodesic,
     inner,
+    lift,
     logmap,
     logmap0,
+    lorentzian_sqdist,
     project,
     project_tangent,
     sqdist,
@@ -28,7 +30,15 @@ from lorentzflow.ops.geometry import (
     to_poincare,
     transport,
 )
-from lorentzflow.ops.pairs import Nearest, diameter, info_nce, nearest, pairwise_dist, sigmoid_loss
+from lorentzflow.ops.pairs import (
+    Nearest,
+    diameter,
+    info_nce,
+    nearest,
+    pairwise_dist,
+    pairwise_lorentzian_sqdist,
+    sigmoid_loss,
+)
 from lorentzflow.ops.rollouts import GraphedRollout, RecordedRollout, Rollout, rollout
 
 # Where pickles of earlier releases look for Nearest, Rollout and GraphedRollout.
@@ -59,12 +69,15 @@ __all__ = [
     "hfm",
     "info_nce",
     "inner",
+    "lift",
     "logmap",
     "logmap0",
+    "lorentzian_sqdist",
     "motion",
     "nearest",
     "nn",
     "pairwise_dist",
+    "pairwise_lorentzian_sqdist",
     "project",
     "project_tangent",
     "rollout",

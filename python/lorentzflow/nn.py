@@ -298,18 +298,23 @@ class SigmoidLoss(_GroupLoss):
 class EntailmentLoss(torch.nn.Module):
     """:func:`lorentzflow.entailment_loss`, reduced over its rows."""
 
-    def __init__(self, min_radius: float = 0.1, reduction: str = "mean") -> None:
+    aperture_scale = 1.0  # for modules that were pickled without one
+
+    def __init__(
+        self, min_radius: float = 0.1, reduction: str = "mean", aperture_scale: float = 1.0
+    ) -> None:
         super().__init__()
         if reduction not in ("none", "mean", "sum"):
             raise ValueError(
                 f"EntailmentLoss: reduction must be 'none', 'mean' or 'sum', got {reduction!r}"
             )
         self.min_radius = min_radius
+        self.aperture_scale = aperture_scale
         self.reduction = reduction
 
     def forward(self, parent: Tensor, child: Tensor, curv: Scalar = 1.0) -> Tensor:
         """How far each child lies outside its parent's cone, in radians."""
-        losses = entailment_loss(parent, child, curv, self.min_radius)
+        losses = entailment_loss(parent, child, curv, self.min_radius, self.aperture_scale)
         if self.reduction == "none":
             return losses
         return losses.mean() if self.reduction == "mean" else losses.sum()

@@ -111,7 +111,8 @@ void compare_pair_ops(int64_t batch, int64_t n, int64_t m, int64_t dim) {
       return PairGradients<T>{false, results.add(batch * n * width), results.add(batch * m * width),
                               results.add(1), temperature ? results.add(1) : nullptr};
     };
-    for (const PairValue value : {PairValue::kDistance, PairValue::kInner, PairValue::kScore}) {
+    for (const PairValue value : {PairValue::kDistance, PairValue::kLorentzianSquare,
+                                  PairValue::kInner, PairValue::kScore}) {
       kernels.pairwise(context, problem, value, {results.add(batch * n * m)});
       kernels.pairwise_backward(context, problem, value, {{grad_output.data(), n * m, m}},
                                 gradients(false));

@@ -122,8 +122,15 @@ LF_FN EntryGrad<N> entry_grad(const Curvature<T>& curv, const Entry& entry, cons
     const EntryGrad<N> grad = angle_grad(curv, y, x, terms, entry.flipped, -weight);
     return {grad.angular, grad.radial_y, grad.radial_x, grad.log_curv};
   } else {
-    return distance_grad<Value == PairValue::kDistance>(curv, x, y, N(entry.value), sinh_length,
-                                                        distance, weight);
+    // The other two values are 2·gap and −(gap + 1/κ).
+    const N scaled = Value == PairValue::kDistance ? weight
+                     : Value == PairValue::kInner  ? -weight
+                                                   : weight + weight;
+    EntryGrad<N> grad = distance_grad<Value == PairValue::kDistance>(curv, x, y, N(entry.value),
+                                                                     sinh_length, distance, scaled);
+    if constexpr (Value == PairValue::kInner)
+      grad.log_curv = grad.log_curv + weight * (1 / curv.value);
+    return grad;
   }
 }
 

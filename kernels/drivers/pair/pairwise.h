@@ -19,6 +19,8 @@ struct StoreEpilogue {
       tile.store(
           out, [=](const auto& entry) { return curv.expm1_dist(entry.value); },
           [=](const auto& entry) { return curv.inverse_root * log1p(entry.value); });
+    } else if constexpr (Value == PairValue::kLorentzianSquare) {
+      tile.store(out, [](const auto& entry) { return entry.value + entry.value; });
     } else if constexpr (Value == PairValue::kInner) {
       tile.store(out, [=](const auto& entry) { return curv.inner(entry.value); });
     } else {
@@ -60,6 +62,7 @@ template <class F>
 void with_value(PairValue value, const F& body) {
   using enum PairValue;
   if (value == kDistance) body(std::integral_constant<PairValue, kDistance>{});
+  if (value == kLorentzianSquare) body(std::integral_constant<PairValue, kLorentzianSquare>{});
   if (value == kInner) body(std::integral_constant<PairValue, kInner>{});
   if (value == kScore) body(std::integral_constant<PairValue, kScore>{});
 }

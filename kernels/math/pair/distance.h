@@ -81,7 +81,7 @@ LF_FN N gap_grad_curv(const N& radial, const Polar<N>& x, const Polar<N>& y) {
   return N(-0.5) * radial * (x[kDrop] + (1 - x[kDrop]) * y[kDrop] + x[kTanh] * y[kTanh]);
 }
 
-// For a distance or an inner product, whose gradient is `weight`. Entries with no weight, or at
+// For a distance or else a gap, whose gradient is `weight`. Entries with no weight, or at
 // distance 0, give zeros even beside a NaN.
 template <bool IsDistance, class T, class N>
 LF_FN EntryGrad<N> distance_grad(const Curvature<T>& curv, const Polar<N>& x, const Polar<N>& y,
@@ -89,8 +89,8 @@ LF_FN EntryGrad<N> distance_grad(const Curvature<T>& curv, const Polar<N>& x, co
                                  const N& weight) {
   const PairTerms<N> terms(x, y);
   auto idle = weight == N(0);
-  N grad = -weight;
-  N grad_curv = weight * (1 / curv.value);
+  N grad = weight;
+  N grad_curv(0);
   if constexpr (IsDistance) {
     const N inverse = N(1) / sinh_length;
     idle = idle | (sinh_length == N(0));

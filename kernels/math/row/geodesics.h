@@ -29,6 +29,20 @@ struct Expmap : RowOp<Kind::kPoint, Kind::kPoint, Kind::kTangent> {
   }
 };
 
+// expmap that goes no further than a given √κ·‖v‖.
+struct ClampedExpmap : Expmap {
+  static constexpr const char* kName = "clamped_expmap";
+  static constexpr const char* kArguments[] = {"x", "v", "max_length"};
+  static constexpr bool kHasParam = true;
+
+  template <class N>
+  static LF_FN Row<N, 2> apply(const GramBasis<N, 2>& b) {
+    const ClampedLength<N> length(b.template squared_norm<true>(b.row(1)), b.param);
+    const Vector<N, 2> along = length.shrink * sinhc(length.squared) * b.row(1);
+    return b.point(along.plus_anchor(cosh_of_root(length.squared)));
+  }
+};
+
 struct Logmap : RowOp<Kind::kTangent, Kind::kPoint, Kind::kPoint> {
   static constexpr const char* kName = "logmap";
   static constexpr const char* kArguments[] = {"x", "y"};

@@ -46,6 +46,16 @@ struct Distance : SquaredDistance {
   }
 };
 
+// −2/κ − 2⟨x, y⟩
+struct LorentzianSquaredDistance : SquaredDistance {
+  static constexpr const char* kName = "lorentzian_sqdist";
+
+  template <class N>
+  static LF_FN N apply(const GramBasis<N, 2>& b) {
+    return 2 * b.gap();
+  }
+};
+
 struct OriginDistance : RowOp<Kind::kScalar, Kind::kPoint> {
   static constexpr const char* kName = "dist0";
   static constexpr const char* kArguments[] = {"x"};

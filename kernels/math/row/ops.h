@@ -27,10 +27,10 @@ struct OpList {
   }
 };
 
-using RowOps =
-    OpList<Inner, TangentInner, SquaredDistance, Distance, OriginDistance, Project, Expmap0,
-           ScaledExpmap0, ClampedExpmap0, Logmap0, Logmap0WithTime, ToPoincare, FromPoincare,
-           Expmap, Logmap, ProjectTangent, KeepTangent, ExpmapKept, EulerStep, Geodesic,
-           GeodesicWithVelocity, Transport, HalfAperture, ExteriorAngle, EntailmentLoss>;
+using RowOps = OpList<Inner, TangentInner, SquaredDistance, Distance, LorentzianSquaredDistance,
+                      OriginDistance, Project, Lift, Expmap0, ScaledExpmap0, ClampedExpmap0,
+                      Logmap0, Logmap0WithTime, ToPoincare, FromPoincare, Expmap, ClampedExpmap,
+                      Logmap, ProjectTangent, KeepTangent, ExpmapKept, EulerStep, Geodesic,
+                      GeodesicWithVelocity, Transport, HalfAperture, ExteriorAngle, EntailmentLoss>;
 
 }  // namespace lf::inline LF_TARGET

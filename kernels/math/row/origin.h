@@ -16,6 +16,16 @@ struct Project : RowOp<Kind::kPoint, Kind::kPoint> {
   }
 };
 
+struct Lift : RowOp<Kind::kPoint, Kind::kSpace> {
+  static constexpr const char* kName = "lift";
+  static constexpr const char* kArguments[] = {"space"};
+
+  template <class N>
+  static LF_FN Row<N, 1> apply(const GramBasis<N, 1>& b) {
+    return Project::apply(b);
+  }
+};
+
 struct Expmap0 : RowOp<Kind::kPoint, Kind::kSpace> {
   static constexpr const char* kName = "expmap0";
   static constexpr const char* kArguments[] = {"u"};
@@ -50,11 +60,8 @@ struct ClampedExpmap0 : Expmap0 {
 
   template <class N>
   static LF_FN Row<N, 1> apply(const GramBasis<N, 1>& b) {
-    const N n2 = b.curv * b.xx();
-    const N limit = b.param * b.param;
-    const auto beyond = n2 > limit;
-    const N shrink = where(beyond, b.param / sqrt(where(beyond, n2, limit)), N(1));
-    return b.point({shrink * sinhc(where(beyond, limit, n2))});
+    const ClampedLength<N> length(b.curv * b.xx(), b.param);
+    return b.point({length.shrink * sinhc(length.squared)});
   }
 };
 

@@ -33,6 +33,19 @@ LF_FN N cosh_of_root(const N& squared) {
   });
 }
 
+// A length, given by its square, cut to `limit`.
+template <class N>
+struct ClampedLength {
+  N squared;
+  N shrink;  // the new length over the old
+
+  LF_FN ClampedLength(const N& unclamped, const N& limit) {
+    const auto beyond = unclamped > limit * limit;
+    squared = where(beyond, limit * limit, unclamped);
+    shrink = where(beyond, limit / sqrt(where(beyond, unclamped, N(1))), N(1));
+  }
+};
+
 struct AsinhcCoefficients {
   static LF_FN constexpr double at(int k) {
     double value = 1;

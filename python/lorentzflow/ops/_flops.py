@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 from lorentzflow import _C  # noqa: F401  (registers the ops)
 
 _ops = torch.ops.lorentzflow
-_PAIRWISE = ("pairwise_dist", "pairwise_inner", "pairwise_score")
+_PAIRWISE = ("pairwise_dist", "pairwise_lorentzian_sqdist", "pairwise_inner", "pairwise_score")
 
 
 def _product(x: Size, y: Size, space_only: bool) -> int:

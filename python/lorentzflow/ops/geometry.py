@@ -23,18 +23,31 @@ def project(x: Tensor, curv: Scalar = 1.0) -> Tensor:
     return call("project", (x,), (curv,))
 
 
+def lift(space: Tensor, curv: Scalar = 1.0) -> Tensor:
+    """The point with these space components: ``(..., D) -> (..., D+1)``.
+
+    >>> lift(torch.tensor([0.0, 0.75]))
+    tensor([1.2500, 0.0000, 0.7500])
+    """
+    return call("lift", (space,), (curv,))
+
+
 def project_tangent(x: Tensor, f: Tensor, curv: Scalar = 1.0) -> Tensor:
     """``f + κ·<x, f>·x``: the part of the ambient vector ``f`` that is tangent at ``x``."""
     return call("project_tangent", (x, f), (curv,))
 
 
-def expmap0(u: Tensor, curv: Scalar = 1.0) -> Tensor:
+def expmap0(u: Tensor, curv: Scalar = 1.0, *, max_radius: Scalar | None = None) -> Tensor:
     """The point reached from the origin along ``u``: ``(..., D) -> (..., D+1)``.
+
+    With ``max_radius``, ``u`` is first shortened so that ``√κ·‖u‖`` is at most that.
 
     >>> expmap0(torch.tensor([0.0, 1.0]))
     tensor([1.5431, 0.0000, 1.1752])
     """
-    return call("expmap0", (u,), (curv,))
+    if max_radius is None:
+        return call("expmap0", (u,), (curv,))
+    return call("clamped_expmap0", (u,), (curv, max_radius))
 
 
 def logmap0(x: Tensor, curv: Scalar = 1.0) -> Tensor:
@@ -42,9 +55,14 @@ def logmap0(x: Tensor, curv: Scalar = 1.0) -> Tensor:
     return call("logmap0", (x,), (curv,))
 
 
-def expmap(x: Tensor, v: Tensor, curv: Scalar = 1.0) -> Tensor:
-    """``cosh(n)·x + sinh(n)/n·v`` with ``n = √κ·‖v‖``: the point reached from ``x`` along ``v``."""
-    return call("expmap", (x, v), (curv,))
+def expmap(x: Tensor, v: Tensor, curv: Scalar = 1.0, *, max_length: Scalar | None = None) -> Tensor:
+    """``cosh(n)·x + sinh(n)/n·v`` with ``n = √κ·‖v‖``: the point reached from ``x`` along ``v``.
+
+    With ``max_length``, ``v`` is first shortened so that ``n`` is at most that.
+    """
+    if max_length is None:
+        return call("expmap", (x, v), (curv,))
+    return call("clamped_expmap", (x, v), (curv, max_length))
 
 
 def logmap(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
@@ -79,6 +97,11 @@ def dist(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
 def sqdist(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
     """The square of :func:`dist`, which is smooth at ``x = y``."""
     return call("sqdist", (x, y), (curv,))
+
+
+def lorentzian_sqdist(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
+    """``-2/κ - 2·<x, y>``, which is ``2·(cosh δ - 1)/κ``. It is exactly 0 at ``x = y``."""
+    return call("lorentzian_sqdist", (x, y), (curv,))
 
 
 def dist0(x: Tensor, curv: Scalar = 1.0) -> Tensor:

@@ -25,6 +25,11 @@ def pairwise_dist(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
     return pairwise("pairwise_dist", x, y, curv, space_only=False)
 
 
+def pairwise_lorentzian_sqdist(x: Tensor, y: Tensor, curv: Scalar = 1.0) -> Tensor:
+    """``-2/κ - 2·<x, y>`` for every pair: ``(..., N, D+1), (..., M, D+1) -> (..., N, M)``."""
+    return pairwise("pairwise_lorentzian_sqdist", x, y, curv, space_only=False)
+
+
 def nearest(x: Tensor, y: Tensor, k: int = 1, curv: Scalar = 1.0) -> Nearest:
     """For each row of ``x``, its ``k`` nearest rows of ``y``, nearest first, with no N×M matrix.
 

@@ -25,6 +25,8 @@ def row_calls():
     ops += [(partial(unlisted_row_op, n), Op(n, rows)) for n, (rows, _) in UNLISTED_ROW_OPS.items()]
     for dim, dtype, (function, op) in product((3, 1030), DTYPES[:3], ops):
         inputs = op.inputs((2,), dim, dtype)
+        if op.name == "lorentzian_sqdist":  # at equal radii, the curvature's gradient is 0
+            inputs[0] /= 16
         yield both_ways(function, *inputs)
         yield partial(forward_mode, function, inputs)
 

@@ -36,6 +36,13 @@ BAD_CALLS = {
     r"step has shape \[3, 1\]": lambda: lf.euler_step(X, X, torch.rand(3, 1)),
     r"curv must be one value, got shape \[4, 1\]": lambda: lf.dist0(X, torch.ones(4, 1)),
     r"min_radius must be non-negative and finite, got -1": lambda: lf.half_aperture(X, 1, -1),
+    r"max_radius must be non-negative and finite, got -1": lambda: lf.expmap0(X, max_radius=-1),
+    r"max_length must be non-negative and finite, got nan": lambda: lf.expmap(
+        X, X, max_length=math.nan
+    ),
+    r"aperture_scale must be non-negative and finite, got -1": lambda: lf.entailment_loss(
+        X, X, aperture_scale=-1
+    ),
     r"k must be between 0 and the 6 rows of y, got 7": lambda: lf.nearest(X, Y, 7),
     r"diameter: x needs at least one point": lambda: lf.diameter(X[:0]),
     r"temperature must be positive and finite, got 0": lambda: loss(X, Y, temperature=0),

@@ -53,6 +53,10 @@ def test_every_entry_at_hard_cases(pair_backend, dim, curv):
     assert_relative(found, wanted, 1e-4, 1e-9)
     assert not found[wanted == 0].any()
 
+    squares = pair_backend(lf.pairwise_lorentzian_sqdist, x, y, curv)
+    assert_relative(squares, 4 / curv * (wanted * curv**0.5 / 2).sinh() ** 2, 2e-4, 1e-15)
+    assert not squares[wanted == 0].any()
+
     values, indices = pair_backend(lf.nearest, x, y, 7, curv)
     assert (
         torch.equal(indices, found.argsort(stable=True)[:, :7]) or pair_backend.name == "composite"
@@ -309,4 +313,6 @@ def test_inputs_built_against_the_error_bound(pair_backend, tail, dim, run):
     wanted = ref.pairwise_dist(x[:80], x)
     assert_relative(pair_backend(lf.pairwise_dist, x, x)[:80], wanted, 1e-4)
     assert_relative(pair_backend(lf.pairwise_dist, x[:3], x), wanted[:3], 1e-4)  # a thin product
+    squares = pair_backend(lf.pairwise_lorentzian_sqdist, x, x)[:80]
+    assert_relative(squares, 4 * (wanted / 2).sinh() ** 2, 2e-4)
     assert_loss(pair_backend, x[:40], x[40::3], 0.07)

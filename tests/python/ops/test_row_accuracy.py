@@ -46,6 +46,9 @@ def test_distances(row_backend, dim, curv):
     assert_relative(row_backend(lf.dist0, y, curv), ref.dist0(y, curv), 1e-5)
     assert not row_backend(lf.dist, y, y.clone(), curv).any()
     assert not row_backend(lf.sqdist, y, y.clone(), curv).any()
+    found = row_backend(lf.lorentzian_sqdist, x, y, curv)
+    assert_relative(found, ref.lorentzian_sqdist(x, y, curv), 2e-5)
+    assert not row_backend(lf.lorentzian_sqdist, y, y.clone(), curv).any()
 
 
 @every_dim
@@ -67,6 +70,50 @@ def test_expmap_logmap_and_geodesic(row_backend, dim, curv):
 
 
 @every_dim
+@every_curv
+@pytest.mark.parametrize("limit", [0.0, 0.5, 10.0])
+def test_clamped_exp_maps(row_backend, dim, curv, limit):
+    x, _, v = hard_cases(dim, curv)
+    v[::3] *= 1e4  # these would overflow
+    n = (tangent_norm(x, v, curv) * curv**0.5).clamp(max=limit)
+    found = row_backend(lf.expmap, x, v, curv, max_length=limit)
+    error = along_manifold(found, ref.expmap(x, v, curv, max_length=limit), curv)
+    assert_within(error, 4e-6 * cosh_radius(curv, x) * n.cosh())
+
+    u = v[:, 1:]
+    found = row_backend(lf.expmap0, u, curv, max_radius=limit)
+    assert_relative(found, ref.expmap0(u, curv, max_radius=limit), 4e-6)
+
+
+@pytest.mark.parametrize("limit", [0.3, 50.0])
+def test_a_clamp_gets_a_gradient_and_has_none_along_a_long_vector(row_backend, limit):
+    x, v = points(7, 5), 2 * unit_tangents(points(7, 5), 1.0, 0.3).float()
+
+    def clamped(function):
+        return lambda x, v, curv, limit: function(x, v, curv, max_length=limit)
+
+    fused = clamped(partial(row_backend, lf.expmap))
+    inputs = [x, v, torch.tensor(0.8), torch.tensor(limit)]
+    assert_gradients(fused, clamped(ref.expmap), inputs)
+    along = (gradients(fused, inputs)[1][1] * v).sum(-1).abs().max()
+    assert (along < 1e-5) == (limit < 1)
+
+
+@pytest.mark.parametrize("scale", [0.0, 0.7, 1.2])
+def test_aperture_scale(row_backend, scale):
+    x, y = points(50, 3, radius=0.6), points(50, 3)
+    fused, exact = (
+        partial(f, aperture_scale=scale)
+        for f in (partial(row_backend, lf.entailment_loss), ref.entailment_loss)
+    )
+    assert_relative(fused(x, y), exact(x, y), 1e-4, 1e-6)
+    assert_gradients(fused, exact, [x, y, torch.tensor(0.8)])
+    x, y = x.bfloat16(), y.bfloat16()
+    assert fused(x, y).dtype == torch.float32
+    assert_relative(fused(x, y), exact(x, y), 1e-4, 1e-6)
+
+
+@every_dim
 def test_tangent_inner(row_backend, dim):
     x, _, v = hard_cases(dim, 0.5)
     for u in (v, unit_tangents(x, 0.5, -0.5).float()):
@@ -81,6 +128,7 @@ def test_other_maps(row_backend, dim):
     x, y, v = hard_cases(dim, curv)
     for name in ("project", "logmap0", "to_poincare"):
         assert_relative(row_backend(getattr(lf, name), y, curv), getattr(ref, name)(y, curv), 1e-6)
+    assert_relative(row_backend(lf.lift, y[:, 1:], curv), ref.project(y, curv), 1e-6)
     u = ref.logmap0(y, curv).float()
     assert_relative(row_backend(lf.expmap0, u, curv), ref.expmap0(u, curv), 4e-6)
     p = ref.to_poincare(y, curv).float()
@@ -130,7 +178,9 @@ def test_the_contract_holds_for_transposed_rows(host_backend, dim):
 
 
 @pytest.mark.parametrize("dim", [2, 33, 512])
-@pytest.mark.parametrize("name", ["dist", "sqdist", "expmap", "logmap", "geodesic", "transport"])
+@pytest.mark.parametrize(
+    "name", ["dist", "sqdist", "lorentzian_sqdist", "expmap", "logmap", "geodesic", "transport"]
+)
 def test_gradients_at_hard_cases(row_backend, name, dim):
     x, y, v = hard_cases(dim, 1.0, max_radius=6.0)
     middle = {"expmap": [v], "geodesic": [y, torch.rand(len(x), 1)], "transport": [y, v]}
@@ -160,7 +210,9 @@ def assert_tangents(backend, fused, reference, inputs, bound):
 
 
 @pytest.mark.parametrize("dim", [2, 33, 512])
-@pytest.mark.parametrize("name", ["dist", "sqdist", "expmap", "logmap", "geodesic", "transport"])
+@pytest.mark.parametrize(
+    "name", ["dist", "sqdist", "lorentzian_sqdist", "expmap", "logmap", "geodesic", "transport"]
+)
 def test_tangents_at_hard_cases(row_backend, name, dim):
     x, y, v = hard_cases(dim, 1.0, max_radius=6.0)
     middle = {"expmap": [v], "geodesic": [y, torch.rand(len(x), 1)], "transport": [y, v]}

@@ -33,7 +33,7 @@ def thread_count(threads):
 def test_any_number_of_threads(threads):
     with thread_count(threads):
         inputs = [points(2, 300, 40), points(2, 300, 40), *torch.tensor([0.7, 0.2, 3.0])]
-        for op in PAIR_OPS[:2] + PAIR_OPS[3:]:
+        for op in (op for op in PAIR_OPS if op.name != "diameter"):
             own = inputs[: len(op.arguments)]
             assert_relative(op.fused(*own), op.reference(*own), 1e-4)
             assert_gradients(op.fused, op.reference, own)
@@ -65,7 +65,7 @@ def with_close_pairs(n, m, dim):
 
 
 @FEW_TILES
-@pytest.mark.parametrize("op", [*PAIR_OPS[:2], *ANGLE_OPS], ids=repr)
+@pytest.mark.parametrize("op", [*PAIR_OPS[:3], *ANGLE_OPS], ids=repr)
 def test_pair_ops_on_several_threads(host_backend, op, threads, n, m, dim):
     inputs = [*with_close_pairs(n, m, dim), torch.tensor(0.7)]
     inputs[1][0] += 0.05 * inputs[0][3]  # equal points have no gradient to compare

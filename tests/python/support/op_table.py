@@ -67,7 +67,7 @@ class Op:
             if module is ref:
                 return lambda x, y, k: -ref.pairwise_angle(x, y, k).mT
             return lambda x, y, k: meru.oxy_angle_eval(x[..., 1:], y[..., 1:], k)
-        return function
+        return partial(function, **options) if options else function
 
     @property
     def fused(self):
@@ -96,16 +96,20 @@ ROW_OPS = [
     Op("inner", "vv"),
     Op("tangent_inner", "pvvk"),
     Op("project", "pk"),
+    Op("lift", "sk"),
     Op("project_tangent", "pvk"),
     Op("expmap0", "sk"),
+    Op("expmap0", "sk", {"max_radius": 0.8}),
     Op("logmap0", "pk"),
     Op("expmap", "pvk"),
+    Op("expmap", "pvk", {"max_length": 0.35}),
     Op("logmap", "ppk"),
     Op("geodesic", "pptk"),
     Op("euler_step", "pvtk"),
     Op("transport", "ppvk"),
     Op("dist", "ppk"),
     Op("sqdist", "ppk"),
+    Op("lorentzian_sqdist", "ppk"),
     Op("dist0", "pk"),
     Op("to_poincare", "pk"),
     Op("from_poincare", "bk"),
@@ -115,6 +119,7 @@ ROW_OPS = [
 ]
 PAIR_OPS = [
     Op("pairwise_dist", "ppk"),
+    Op("pairwise_lorentzian_sqdist", "ppk"),
     Op("nearest", "ppk"),
     Op("diameter", "pk"),
     Op("info_nce", "ppkT"),
@@ -136,7 +141,6 @@ HFM_OPS = [Op("flow_loss", "pvpptkT"), Op("alignment_loss", "ssTTkT")]
 ANGLE_OPS = [Op("pairwise_angle", "ppk"), Op("pairwise_score", "ppk")]
 # Row ops that only an adapter or a module reaches: their rows, and how many numbers they take.
 UNLISTED_ROW_OPS = {
-    "clamped_expmap0": ("s", 2),
     "scaled_expmap0": ("s", 2),
     "keep_tangent": ("pv", 2),
     "expmap_kept": ("pv", 2),

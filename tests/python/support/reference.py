@@ -91,13 +91,25 @@ def project(x, curv=1.0):
     return _point(_space(x), _wide(curv))
 
 
+def lift(space, curv=1.0):
+    return _point(space.double(), _wide(curv))
+
+
 def project_tangent(x, f, curv=1.0):
     x, curv = _space(x), _wide(curv)
     return _tangent(x, _make_tangent(x, f, curv), curv)
 
 
-def expmap0(u, curv=1.0):
+def _shortened(v, length, limit):
+    if limit is None:
+        return v
+    beyond = length > limit
+    return v * torch.where(beyond, _wide(limit) / torch.where(beyond, length, 1), 1)
+
+
+def expmap0(u, curv=1.0, *, max_radius=None):
     u, curv = u.double(), _wide(curv)
+    u = _shortened(u, _root(curv * _dot(u, u)), max_radius)
     return _point(_over(torch.sinh, _root(curv * _dot(u, u))) * u, curv)
 
 
@@ -106,8 +118,9 @@ def logmap0(x, curv=1.0):
     return _over(torch.asinh, _root(_wide(curv) * _dot(x, x))) * x
 
 
-def expmap(x, v, curv=1.0):
-    return _exp(_space(x), _space(v), _wide(curv))
+def expmap(x, v, curv=1.0, *, max_length=None):
+    x, v, curv = _space(x), _space(v), _wide(curv)
+    return _exp(x, _shortened(v, _root(curv * _metric(x, v, v, curv)), max_length), curv)
 
 
 def logmap(x, y, curv=1.0):
@@ -143,6 +156,11 @@ def sqdist(x, y, curv=1.0):
     return dist(x, y, curv) ** 2
 
 
+def lorentzian_sqdist(x, y, curv=1.0):
+    curv = _wide(curv)
+    return (2 * _cosh_minus_one(_space(x), _space(y), curv) / curv).squeeze(-1)
+
+
 def dist0(x, curv=1.0):
     x, curv = _space(x), _wide(curv)
     return (_root(curv * _dot(x, x)).asinh() / curv**0.5).squeeze(-1)
@@ -173,14 +191,23 @@ def exterior_angle(parent, child, curv=1.0):
     return torch.atan2(_root(_dot(x, x) * _dot(across, across)), outward).squeeze(-1)
 
 
-def entailment_loss(parent, child, curv=1.0, min_radius=0.1):
-    return (exterior_angle(parent, child, curv) - half_aperture(parent, curv, min_radius)).relu()
+def entailment_loss(parent, child, curv=1.0, min_radius=0.1, aperture_scale=1.0):
+    aperture = aperture_scale * half_aperture(parent, curv, min_radius)
+    return (exterior_angle(parent, child, curv) - aperture).relu()
+
+
+def _all_pairs(op, x, y, curv):
+    x, y = x.double(), y.double()
+    chunk = max(1, 2**20 // max(1, y.numel()))
+    return torch.cat([op(p.unsqueeze(-2), y.unsqueeze(-3), curv) for p in x.split(chunk, -2)], -2)
 
 
 def pairwise_dist(x, y, curv=1.0):
-    x, y = x.double(), y.double()
-    chunk = max(1, 2**20 // max(1, y.numel()))
-    return torch.cat([dist(p.unsqueeze(-2), y.unsqueeze(-3), curv) for p in x.split(chunk, -2)], -2)
+    return _all_pairs(dist, x, y, curv)
+
+
+def pairwise_lorentzian_sqdist(x, y, curv=1.0):
+    return _all_pairs(lorentzian_sqdist, x, y, curv)
 
 
 def textbook_pairwise_dist(x, y, curv=1.0):
