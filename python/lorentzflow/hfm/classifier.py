@@ -193,10 +193,8 @@ class HFMClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         """``(N, C)``: a softmax of minus the mean distances along the row's path."""
-        closeness, settings = torch.from_numpy(self._closeness(X)), self.model_.settings
-        # A path heads for the winner, and widens its lead by about this factor.
-        temperature = settings.temperature * (1.5 if settings.flow else 1)
-        return (closeness / temperature).softmax(-1).numpy()
+        closeness = torch.from_numpy(self._closeness(X))
+        return (closeness / self.model_.probability_temperature()).softmax(-1).numpy()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows predicted correctly."""

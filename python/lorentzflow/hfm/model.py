@@ -82,6 +82,13 @@ class FlowModel(nn.Module):
         image = self.image_scale()
         return image, image * self.text_logit.sigmoid() if self.settings.alignment else image
 
+    def probability_temperature(self) -> float:
+        """Of the softmax that turns mean distances along a path into probabilities."""
+        # A path heads for the winner, and widens its lead by about this factor.
+        lead = 1.5 if self.settings.flow else 1
+        # Scales grow as alignment overfits, and new rows do not deserve that confidence.
+        return self.settings.temperature * lead * max(1, float(self.scales()[1]))
+
     def space(self) -> Space:
         if self.settings.geometry == "euclidean":
             return FlatSpace(self.settings)

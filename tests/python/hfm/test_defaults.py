@@ -31,8 +31,10 @@ def real(name, request):
 @pytest.mark.parametrize("name", ["digits", "caltech101-clip", "glosses-400"])
 def test_the_defaults_beat_a_probe_and_the_flow_does_no_harm(name, request):
     x, y, queries, answers, prototypes = digits() if name == "digits" else real(name, request)
-    moved = HFMClassifier().fit(x, y, prototypes).transport(queries)
+    model = HFMClassifier().fit(x, y, prototypes)
+    moved = model.transport(queries)
     accuracy = np.mean(moved.labels == answers)
+    assert abs(model.predict_proba(queries).max(1).mean() - accuracy) < 0.1
     assert np.mean(moved.steps > 0) > 0.99
     assert accuracy > np.mean(linear_probe(x, y, queries) == answers)
     assert (
