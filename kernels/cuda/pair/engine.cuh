@@ -1,6 +1,7 @@
 // The pair engine on the GPU: cuts the problem into panels and launches each.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "kernels/cuda/pair/engine_base.cuh"
@@ -23,7 +24,7 @@ class PairEngine : public EngineBase<T> {
       : Base(context, problem, options, write_x) {
     plan_panels(options);
     plan_grid(options);
-    if (!on_tensor_cores() || options.backward) blas_.emplace(context);
+    if (!on_tensor_cores() || options.backward) blas_ = std::make_unique<Blas>(context);
   }
 
   template <class Epilogue>
@@ -254,7 +255,7 @@ class PairEngine : public EngineBase<T> {
   }
 
   Panel<T> largest_;
-  std::optional<Blas> blas_;
+  std::unique_ptr<Blas> blas_;
   // Whether `backward` runs each panel forward first, as `strip_`, and uses its gaps again.
   bool keeps_gaps_ = false;
   std::optional<Panel<T>> strip_;
