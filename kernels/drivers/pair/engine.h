@@ -34,8 +34,7 @@
 //   any(x)                            the same, but over the whole warp or vector of lines
 //   leads()                           true for one of them, which may write the line's result
 //   kth_bound(k)                      no less than the k-th smallest value; rows only
-//   select(limit, score, f)           f(score(value), index) for the values up to `limit`; rows
-//   only
+//   select(limit, score, f)           f(score(value), index) for values up to `limit`; rows only
 //
 // All that share a line must reach each of the last five together.
 //

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from lorentzflow.hfm import inputs
 from lorentzflow.hfm.class_statistics import class_means
 from lorentzflow.hfm.inputs import Array
+from lorentzflow.hfm.lengths import l2_normalize
 
 PROBE_C = 100.0
 _ROWS_AT_ONCE = 4096
@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 4096
 
 def zero_shot(prototypes: Any, queries: Any) -> Array:
     """For each query, the index of the row of ``prototypes`` with the greatest cosine."""
-    directions = _unit(inputs.as_matrix(prototypes, "prototypes"))
+    directions = l2_normalize(inputs.as_matrix(prototypes, "prototypes"))
     return _best_class(lambda part: part @ directions.T, queries, directions.size(1))
 
 
@@ -37,7 +37,7 @@ def linear_probe(features: Any, labels: Any, queries: Any) -> Array:
 
     def directions(part: Tensor) -> Array:
         # Unit rows need no more than float32, in which the solver is about twice as fast.
-        return _unit(part - centre).float().numpy()
+        return l2_normalize(part - centre).float().numpy()
 
     with warnings.catch_warnings():
         # scikit-learn suspects a regression target when there is one shot a class.
@@ -53,10 +53,6 @@ def linear_probe(features: Any, labels: Any, queries: Any) -> Array:
 def _training_set(features: Any, labels: Any) -> tuple[Tensor, Array, Tensor]:
     rows = inputs.as_matrix(features, "features")
     return rows, *inputs.encode_labels(inputs.as_labels(labels, len(rows)))
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return normalize(rows, dim=1, eps=torch.finfo(rows.dtype).tiny)
 
 
 def _best_class(scores: Callable[[Tensor], Tensor], queries: Any, width: int) -> Array:

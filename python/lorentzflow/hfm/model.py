@@ -68,13 +68,11 @@ class FlowModel(nn.Module):
         """The most moves that a row makes."""
         return self.settings.steps if self.settings.flow else 0
 
-    def normalized(self, features: Tensor) -> Tensor:
-        """The rows as they are centred: of length 1, unless their lengths count."""
-        return l2_normalize(features) if self.lengths is None else features
-
     def directions(self, features: Tensor) -> Tensor:
         """Centred, whitened unit features, on the model's device."""
-        rows = whiten(self.normalized(features.to(self.centre)) - self.centre, self.whitening)
+        rows = features.to(self.centre)
+        rows = l2_normalize(rows) if self.lengths is None else rows
+        rows = whiten(rows - self.centre, self.whitening)
         return unit(rows if self.spread is None else stereographic(rows, self.spread))
 
     def scales(self) -> tuple[Tensor, Tensor]:

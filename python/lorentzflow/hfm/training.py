@@ -56,9 +56,10 @@ def train(
     progress: Progress,
 ) -> FlowModel:
     """A model for checked inputs: float64 features, and targets that use every class index."""
-    model = _initial_model(settings, features, target, prototypes, seed).to(device)
+    model, directions = _initial_model(settings, features, target, prototypes, seed)
+    model.to(device)
     alignment_updates, flow_updates, jitter, rate = plan(settings, *features.shape)
-    batches = _Batches(settings, model.directions(features), target.to(device), jitter, seed)
+    batches = _Batches(settings, directions.to(device), target.to(device), jitter, seed)
     if settings.alignment:
         scalars = [model.text_logit, model.image_scale.log_value, model.curvature.log_value]
         # Adam moves every entry by about the rate, and a unit row's entries are near 1/√D.
@@ -92,7 +93,8 @@ def train(
 @torch.no_grad()
 def _initial_model(
     settings: Settings, features: Tensor, target: Tensor, prototypes: Tensor | None, seed: int
-) -> FlowModel:
+) -> tuple[FlowModel, Tensor]:
+    """The untrained model, and the rows' directions in it."""
     classes, width = int(target.max()) + 1, features.size(1)
     lengths = length_range(features, target)
     rows = l2_normalize(features) if lengths is None else features
@@ -111,7 +113,8 @@ def _initial_model(
         lengths = ANY_LENGTH  # directions from the origin are the same at every scale
     model.lengths = lengths
     model.centre.copy_(centre)
-    start = class_means(model.directions(features), target)
+    directions = model.directions(features)
+    start = class_means(directions, target)
     if prototypes is not None:
         # Their own centre, since text and image features lie in different cones.
         centred = prototypes - prototypes.mean(0)
@@ -122,7 +125,7 @@ def _initial_model(
         else:
             start = given
     model.prototypes.copy_(unit(start))
-    return model
+    return model, directions
 
 
 class _Batches:
